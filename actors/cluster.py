@@ -1,0 +1,67 @@
+"""Ray for as long as it is needed: the caller's own instance, a cluster to join, or an embedded one."""
+
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import AsyncIterator
+from functools import partial
+
+import ray
+
+from rollmill.actors import embedded
+from rollmill.environments.errors import ConfigError, RollmillError, explain
+from rollmill.environments.lanes import Lane
+
+# Ray's processes are told to die with the thread that started them, so that thread must last. It also puts starts
+# and stops in order, and keeps Ray from replacing the main thread's signal handlers.
+_lane = Lane()
+_users: set[object] = set()
+_started: str | None = None  # the address that we connected to, unless the caller did
+
+
+@contextlib.asynccontextmanager
+async def connected(address: str | None = None) -> AsyncIterator[bool]:
+    """Yields whether the instance is an embedded one, which no node can join later."""
+    user = object()
+    try:
+        yield await _lane.call(partial(_enter, user, address or os.environ.get("RAY_ADDRESS") or "local"))
+    finally:
+        await _lane.call(partial(_leave, user))
+
+
+def _enter(user: object, address: str) -> bool:
+    global _started
+    if not ray.is_initialized():
+        if address == "local":
+            try:
+                embedded.start()
+            except Exception as error:
+                ray.shutdown()
+                raise RollmillError(f"Ray failed to start: {explain(error)}") from error
+        else:
+            _join(address)
+        _started = address
+    _users.add(user)
+    return _started == "local"
+
+
+def _join(address: str) -> None:
+    try:
+        if address != "auto":
+            host, _, port = address.rpartition(":")
+            if "://" in address or not port.isdecimal():
+                raise ValueError("write local, auto or host:port")
+            # Ray itself would go on trying for minutes.
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address=address, logging_level=logging.ERROR)
+    except Exception as error:
+        raise ConfigError(f'cannot join the Ray cluster at "{address}": {error}') from error
+
+
+def _leave(user: object) -> None:
+    global _started
+    _users.discard(user)
+    if _started and not _users:
+        _started = None
+        ray.shutdown(wait_for_processes=True)

@@ -1,0 +1,86 @@
+"""The Ray actor in which environments live: one that a caller steps, or many that a run's worker plays."""
+
+import asyncio
+import gc
+import sys
+from typing import Any
+
+import ray
+
+from rollmill.actors.meter import RemoteMeter
+from rollmill.actors.parcels import pack, unpack
+from rollmill.environments import logs
+from rollmill.environments.errors import explain
+from rollmill.environments.hosting import Host, HostedEnvironment
+from rollmill.environments.lanes import Lane
+from rollmill.environments.loading import Recipe
+from rollmill.environments.randomness import RandomStream
+from rollmill.environments.secrets import redact
+from rollmill.runtime.blueprint import Surroundings
+from rollmill.runtime.plan import Job
+from rollmill.runtime.worker import Report, Worker
+
+
+class EnvironmentActor:
+    def __init__(self, surroundings: Surroundings) -> None:
+        surroundings.adopt()
+        sys.stdout = sys.stderr  # Ray forwards both to the driver, whose stdout is for results
+        self._turn = asyncio.Lock()  # Ray would let a second `step` in while the first is waiting
+
+    # One environment, stepped from outside.
+
+    async def open(self, parcel: bytes) -> bytes:
+        recipe: Recipe = unpack(parcel)
+        factory = recipe.load()
+        self._host = Host(Lane())
+        self._environment = await HostedEnvironment.build(factory, recipe.bind(factory), self._host)
+        return pack(await self._environment.describe())
+
+    async def reset(self, parcel: bytes) -> bytes:
+        seed, task = unpack(parcel)
+        async with self._turn:
+            if seed is not None:
+                self._host.stream = RandomStream(seed % 2**32)
+            observation = await self._environment.reset(seed=seed, task=task)
+            return pack((observation, await self._environment.describe()))
+
+    async def step(self, parcel: bytes) -> bytes:
+        async with self._turn:
+            return pack(await self._environment.step(unpack(parcel)))
+
+    async def close(self) -> None:
+        async with self._turn:
+            await self._environment.close()
+
+    # Many environments, with the policy and the episode loop beside them.
+
+    async def start_worker(self, parcel: bytes, slots: int, run_id: str, name: str, ledger: Any) -> str | None:
+        """Returns what went wrong, if anything did."""
+        logs.capture_structlog()
+        try:
+            self._worker = Worker(unpack(parcel), slots, run_id, name, None if ledger is None else RemoteMeter(ledger))
+        except Exception as error:
+            return redact(explain(error))
+        gc.freeze()  # the collector need not walk the imported modules again and again
+        return None
+
+    async def exchange(self, jobs: list[Job]) -> Report:
+        return await self._worker.exchange(jobs)
+
+    async def drain(self, grace: float) -> Report:
+        return await self._worker.drain(grace)
+
+
+def launch(surroundings: Surroundings, **options: Any) -> Any:
+    return ray.remote(EnvironmentActor).options(**options).remote(surroundings)
+
+
+def cause_of(error: ray.exceptions.RayError) -> str:
+    """One line, without the ids and addresses that would make each loss look like a new cause."""
+    if isinstance(error, ray.exceptions.RayTaskError):
+        return redact(explain(error.cause))
+    if isinstance(error, ray.exceptions.OutOfMemoryError) or "low on memory" in str(error):
+        return "Ray killed it because its node ran out of memory"
+    if isinstance(error, ray.exceptions.ActorDiedError) and not error.actor_init_failed:
+        return "its node died" if "node has died" in str(error) else "its process died (a crash, an exit or a kill)"
+    return redact(str(error).strip().splitlines()[-1])

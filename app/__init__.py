@@ -1,0 +1,69 @@
+"""Parallel agent rollouts on Ray, into a Parquet dataset.
+
+The names listed here are the whole public interface. Each is imported on first use, so that `import rollmill` loads
+neither Ray, Playwright nor Arrow. The private modules beside this one wire the lower layers together.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rollmill._agents import GymnasiumAgent as GymnasiumAgent
+    from rollmill._agents import ReactAgent as ReactAgent
+    from rollmill._playing import arollout as arollout
+    from rollmill._playing import rollout as rollout
+    from rollmill._playing import run_in_environment as run_in_environment
+    from rollmill._running import arun as arun
+    from rollmill._running import run as run
+    from rollmill.actors.remote import spawn as spawn
+    from rollmill.environments.actions import action as action
+    from rollmill.environments.base import AsyncEnvironment as AsyncEnvironment
+    from rollmill.environments.base import BaseEnvironment as BaseEnvironment
+    from rollmill.environments.base import Environment as Environment
+    from rollmill.environments.errors import ConfigError as ConfigError
+    from rollmill.environments.errors import InvalidAction as InvalidAction
+    from rollmill.environments.errors import RollmillError as RollmillError
+    from rollmill.environments.guessing import GuessingGameEnv as GuessingGameEnv
+    from rollmill.environments.registry import ENVIRONMENTS as ENVIRONMENTS
+    from rollmill.environments.registry import make_environment as make_environment
+    from rollmill.environments.values import Action as Action
+    from rollmill.environments.values import Observation as Observation
+    from rollmill.policies.llm.client import ModelClient as ModelClient
+    from rollmill.runtime.config import RunConfig as RunConfig
+    from rollmill.runtime.dataset.reader import load as load
+    from rollmill.runtime.rollouts import Rollout as Rollout
+    from rollmill.runtime.rollouts import Transition as Transition
+    from rollmill.runtime.summary import RunSummary as RunSummary
+
+__version__ = "0.1.0"
+
+_NAMES = {
+    "_agents": ("GymnasiumAgent", "ReactAgent"),
+    "_playing": ("arollout", "rollout", "run_in_environment"),
+    "_running": ("arun", "run"),
+    "actors.remote": ("spawn",),
+    "environments.actions": ("action",),
+    "environments.base": ("AsyncEnvironment", "BaseEnvironment", "Environment"),
+    "environments.errors": ("ConfigError", "InvalidAction", "RollmillError"),
+    "environments.guessing": ("GuessingGameEnv",),
+    "environments.registry": ("ENVIRONMENTS", "make_environment"),
+    "environments.values": ("Action", "Observation"),
+    "policies.llm.client": ("ModelClient",),
+    "runtime.config": ("RunConfig",),
+    "runtime.dataset.reader": ("load",),
+    "runtime.rollouts": ("Rollout", "Transition"),
+    "runtime.summary": ("RunSummary",),
+}
+_MODULE_OF = {name: module for module, names in _NAMES.items() for name in names}
+
+if not TYPE_CHECKING:  # a type checker should refuse a mistyped name, not take it for Any
+    __all__ = sorted(_MODULE_OF)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'rollmill' has no attribute {name!r}")
+        globals()[name] = value = getattr(importlib.import_module(f"rollmill.{_MODULE_OF[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

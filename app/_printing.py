@@ -1,0 +1,109 @@
+"""Results as text for a terminal."""
+
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rollmill.runtime.rollouts import Rollout
+    from rollmill.runtime.summary import RunSummary
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Models' and environments' text must not be able to drive the terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(value: object, width: int = 200) -> str:
+    text = printable(" ".join(str(value).split()))
+    return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "none"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def latencies(percentiles: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {seconds:.3g} s" for name, seconds in percentiles.items())
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {count:,}" for name, count in counts.items())
+
+
+def _table(rows: list[tuple[str, object]]) -> str:
+    """Rows with nothing to say are left out."""
+    return "\n".join(f"{name:<16}{one_line(value, 1200)}" for name, value in rows if value)
+
+
+def episode_text(name: str, episode: "Rollout") -> str:
+    lines = [f"environment {name!r}: {episode.steps} step(s), total reward {episode.total_reward}"]
+    for count, step in enumerate(episode.transitions, 1):
+        lines.append(
+            f"{count}. obs: {one_line(step.observation)} | action: {one_line(step.action)} | reward {step.reward}"
+        )
+    if episode.stop_detail:
+        lines.append(f"({episode.stop_reason}: {one_line(episode.stop_detail)})")
+    if "offline_stand_in" in episode.flags:
+        lines.append("(offline: a deterministic stand-in chose these actions, not a model)")
+    elif episode.flags:
+        lines.append(f"(flags: {', '.join(episode.flags)})")
+    return "\n".join(lines)
+
+
+def summary_text(summary: "RunSummary") -> str:
+    return _table(
+        [
+            ("state", "complete" if summary.complete else "incomplete; run the same command again to resume"),
+            ("stopped", summary.stopped),
+            ("episodes", f"{summary.episodes:,} of {summary.planned:,}"),
+            ("failed", summary.failed and f"{summary.failed:,} (see errors/ in the output)"),
+            ("retried", summary.retried and f"{summary.retried:,}"),
+            ("commonest error", summary.commonest_error),
+            ("ungraded", summary.ungraded and f"{summary.ungraded:,}"),
+            ("steps", f"{summary.steps:,}"),
+            ("mean reward", number(summary.mean_reward)),
+            ("flags", _counts(summary.flags)),
+            ("tokens", summary.tokens and f"{summary.tokens:,}"),
+            ("cost", summary.cost and number(summary.cost)),
+            ("latency", latencies(summary.latency)),
+            ("time", summary.seconds and f"{summary.seconds:.1f} s"),
+            ("output", summary.output),
+        ]
+    )
+
+
+def stats_text(stats: dict[str, Any]) -> str:
+    rows: list[tuple[str, object]] = [
+        ("environment", stats["environment"]),
+        ("state", stats["state"]),
+        ("stopped", stats["stopped"]),
+        ("episodes", f"{stats['episodes']:,} of {stats['planned']:,}"),
+        *((name, f"{stats[name]:,}") for name in ("failed", "retried", "ungraded")),
+        ("steps", f"{stats['steps']:,} (mean {number(stats['mean_steps'])})"),
+        (
+            "mean reward",
+            f"{number(stats['mean_reward'])} (from {number(stats['min_reward'])} to {number(stats['max_reward'])})",
+        ),
+        ("stop reasons", _counts(stats["stop_reasons"])),
+        ("flags", _counts(stats["flags"])),
+        ("time", f"environment {number(stats['env_seconds'])} s, policy {number(stats['policy_seconds'])} s"),
+    ]
+    if model := stats["model"]:
+        kinds = {kind: model[f"{kind}_tokens"] for kind in ("prompt", "completion", "cached")}
+        rows += [
+            ("model calls", f"{model['calls']:,}"),
+            ("tokens", _counts({kind: count for kind, count in kinds.items() if count is not None})),
+            ("cost", model["cost"] is not None and number(model["cost"])),
+            ("latency", latencies(model["latency"])),
+        ]
+    if (spent := stats["spent"]) and spent["calls"] > (model["calls"] if model else 0):
+        cost = f", cost {number(spent['cost'])}" if spent["cost"] else ""
+        tokens = spent["prompt_tokens"] + spent["completion_tokens"]
+        rows.append(("spent in all", f"{tokens:,} tokens{cost}, with episodes that wrote no row"))
+    rows += [("error", f"{e['count']:,} in {e['stage']}: {e['error']}") for e in stats["errors"]]
+    return _table(rows)

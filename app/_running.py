@@ -1,0 +1,168 @@
+"""`run` and `arun`: checks the input, claims the output, and lets the scheduler loose on a pool of actors."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+from rollmill.actors.cluster import connected
+from rollmill.actors.parcels import pack_with_code
+from rollmill.actors.pool import ActorPool, cluster_cpus
+from rollmill.environments import logs
+from rollmill.environments.errors import ConfigError
+from rollmill.environments.lanes import run_blocking
+from rollmill.runtime.backlog import Backlog
+from rollmill.runtime.blueprint import Prepared, prepare
+from rollmill.runtime.config import RunConfig
+from rollmill.runtime.config_file import ConfigSource, load_config
+from rollmill.runtime.dataset.folder import RunFolder
+from rollmill.runtime.dataset.sink import count_written
+from rollmill.runtime.manifest import new_manifest, resumed_manifest
+from rollmill.runtime.plan import Plan
+from rollmill.runtime.recorder import Journal, Recorder
+from rollmill.runtime.scheduler import Scheduler
+from rollmill.runtime.sizing import slots_per_actor
+from rollmill.runtime.summary import Onlooker, RunSummary
+from rollmill.runtime.tasks import TaskFile, Tasks
+
+
+def run(config: ConfigSource) -> RunSummary:
+    """Collect the episodes that a config plans and its output does not yet hold.
+
+    Bad input raises ConfigError before anything is written. Failed episodes raise nothing: see `complete`.
+    """
+    return run_blocking(lambda _: arun(config))
+
+
+async def arun(config: ConfigSource) -> RunSummary:
+    """The async form of `run`. Cancelling it saves all that has finished."""
+    return await execute(load_config(config), Onlooker())
+
+
+async def execute(config: RunConfig, onlooker: Onlooker) -> RunSummary:
+    journal, fields = Journal(onlooker.warn), {"actor": "driver"}
+    with contextlib.ExitStack() as stack:
+        stack.callback(logs.destination.reset, logs.destination.set(logs.Destination(journal.write, fields)))
+        folder = RunFolder(config._locate(config.output))
+        folder.earlier_manifest()
+        tasks = Tasks(config.tasks) if isinstance(config.tasks, int) else TaskFile(config._locate(config.tasks))
+        stack.callback(tasks.close)
+        prepared = await prepare(config)
+        parcel = pack_with_code(prepared.blueprint, prepared.blueprint.recipes)
+        fresh = new_manifest(config, prepared, tasks)
+        manifest = resumed_manifest(folder, fresh, tasks)
+        fields["run"] = manifest["run_id"]
+        if not _was_finished(folder, manifest):
+            try:
+                await prepared.policy.preflight(prepared.description)
+            finally:
+                await prepared.policy.close()
+
+        stack.enter_context(folder.claim())
+        manifest = resumed_manifest(folder, fresh, tasks)  # again, now that no other run can change it
+        plan = Plan(tasks, config.group_size)
+        totals = await asyncio.to_thread(count_written, folder, plan)
+        recorder = Recorder(folder, manifest, prepared.blueprint, plan, totals, journal)
+        return await _Run(config, prepared, parcel, folder, plan, recorder, onlooker).collect(manifest["run_id"])
+
+
+def _was_finished(folder: RunFolder, manifest: dict[str, Any]) -> bool:
+    """A finished run needs no model, whose server may be long gone."""
+    earlier = folder.earlier_manifest()
+    return earlier is not None and earlier["state"] == "complete" and earlier["plan"] == manifest["plan"]
+
+
+class _Run:
+    def __init__(
+        self,
+        config: RunConfig,
+        prepared: Prepared,
+        parcel: bytes,
+        folder: RunFolder,
+        plan: Plan,
+        recorder: Recorder,
+        onlooker: Onlooker,
+    ) -> None:
+        self._config, self._prepared, self._parcel, self._folder = config, prepared, parcel, folder
+        self._plan, self._recorder, self._onlooker = plan, recorder, onlooker
+        self._backlog = Backlog(plan.missing(), plan.size - recorder.episodes, config.limits.attempts)
+        self._scheduler: Scheduler | None = None
+        self._stopped: str | None = None
+
+    async def collect(self, run_id: str) -> RunSummary:
+        allowance, usage = self._config.limits.allowance(), self._recorder.usage
+        if self._backlog.unfinished and allowance:
+            self._stopped = allowance.exhausted_by(usage.tokens, usage.cost)
+        if self._stopped or not self._backlog.unfinished:
+            return await self._conclude()
+        self._onlooker.show(self._summary())
+        resources = self._config.resources
+        async with connected(resources.address) as is_embedded:
+            slots = slots_per_actor(resources, self._prepared, cluster_cpus(), self._backlog.unfinished)
+            with contextlib.closing(
+                ActorPool(self._parcel, self._prepared.surroundings, run_id, resources, slots)
+            ) as pool:
+                if is_embedded:
+                    pool.require_fit()
+                logs.log.info("run_started", missing=self._backlog.unfinished, actors=len(slots), slots=sum(slots))
+                await self._recorder.save_state("running")
+                if self._recorder.sink.failure:
+                    raise ConfigError(self._recorder.sink.failure)
+                if allowance:
+                    pool.limit_spending(allowance, usage)
+                limits = self._config.limits
+                self._scheduler = Scheduler(self._backlog, pool, self._recorder, slots, limits, resources.start_timeout)
+                try:
+                    await self._watch(self._scheduler)
+                finally:
+                    summary = await self._conclude()
+        return summary
+
+    async def _watch(self, scheduler: Scheduler) -> None:
+        scheduling = asyncio.create_task(scheduler.run())
+        try:
+            while not scheduling.done():
+                await asyncio.wait([scheduling], timeout=0.25)
+                await self._recorder.tend()
+                if failure := self._recorder.sink.failure:
+                    scheduler.stop(failure)
+                self._onlooker.show(self._summary())
+        finally:
+            scheduler.stop("interrupted")  # only a cancellation finds it still running
+            await scheduling
+
+    async def _conclude(self) -> RunSummary:
+        sink = self._recorder.sink
+        await sink.flush()
+        if sink.failure:  # what was counted as it came may not all be on disk
+            sink.totals = count_written(self._folder, Plan(self._plan.tasks, self._plan.group_size))
+        self._stopped = sink.failure or self._stopped or (self._scheduler.stopped if self._scheduler else None)
+        if sink.totals.episodes == self._plan.size:
+            self._stopped = None
+        summary = self._summary()
+        logs.log.info("run_ended", episodes=summary.episodes, failed=summary.failed, stopped=summary.stopped)
+        await self._recorder.save_state("complete" if summary.complete else "incomplete", summary.stopped)
+        self._onlooker.end(summary)
+        return summary
+
+    def _summary(self) -> RunSummary:
+        totals, usage, backlog = self._recorder.sink.totals, self._recorder.usage, self._backlog
+        began = self._scheduler and self._scheduler.first_ready
+        latencies = sorted(usage.latencies)
+        return RunSummary(
+            output=self._folder.path,
+            planned=self._plan.size,
+            episodes=totals.episodes,
+            failed=backlog.failed,
+            errors=backlog.errors,
+            commonest_error=next((cause for cause, _ in backlog.causes.most_common(1)), None),
+            retried=totals.retried,
+            ungraded=totals.episodes - totals.graded,
+            steps=totals.steps,
+            mean_reward=totals.mean_reward,
+            flags=dict(totals.flags.most_common()),
+            tokens=usage.tokens,
+            cost=usage.cost,
+            latency={f"p{p}": latencies[len(latencies) * p // 100] for p in (50, 90, 99) if latencies},
+            seconds=asyncio.get_running_loop().time() - began if began else 0.0,
+            stopped=self._stopped,
+        )

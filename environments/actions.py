@@ -1,0 +1,90 @@
+"""Structured actions: one typed function gives the dispatch, the validation and the tool schema."""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from rollmill.environments.errors import InvalidAction
+from rollmill.environments.values import Action, ActionSpec
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def action(method: F) -> F:
+    """Declare a method of an environment as an action. Its annotations and docstring describe it to a model."""
+    method.__rollmill_action__ = Declaration(method, is_method=True)  # type: ignore[attr-defined]
+    return method
+
+
+class Declaration:
+    """A function's signature, as a validator and as a schema."""
+
+    def __init__(
+        self, function: Callable[..., Any], *, is_method: bool = False, name: str = "", description: str = ""
+    ) -> None:
+        self.function = function
+        self.name = name or function.__name__
+        self._description = description or inspect.getdoc(function) or ""
+        self._parameters = list(inspect.signature(function).parameters.values())[is_method:]
+        for parameter in self._parameters:
+            if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                raise TypeError(f'the action "{self.name}" can only take named parameters, not {parameter}')
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A class from a notebook travels to an actor by value, and the generated struct type cannot.
+        return object.__new__, (Declaration,), {k: v for k, v in vars(self).items() if k != "_arguments"}
+
+    @cached_property
+    def _arguments(self) -> type[msgspec.Struct]:
+        # Built on first use, when the annotations' forward references can be resolved.
+        hints = typing.get_type_hints(self.function, include_extras=True)
+        fields: list[Any] = []
+        for parameter in self._parameters:
+            hint = hints.get(parameter.name, Any)
+            if typing.get_origin(hint) is Annotated and isinstance(hint.__metadata__[0], str):
+                hint = Annotated[hint, msgspec.Meta(description=hint.__metadata__[0])]
+            default = () if parameter.default is parameter.empty else (parameter.default,)
+            fields.append((parameter.name, hint, *default))
+        return msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True)
+
+    @cached_property
+    def spec(self) -> ActionSpec:
+        definitions = msgspec.json.schema(self._arguments)["$defs"]
+        schema = definitions.pop("Arguments")
+        del schema["title"]
+        return ActionSpec(self.name, self._description, schema | ({"$defs": definitions} if definitions else {}))
+
+    def check(self, parameters: Any) -> dict[str, Any]:
+        """The parameters in their declared types. Models often quote numbers, so "5" passes for 5."""
+        try:
+            return msgspec.structs.asdict(msgspec.convert(parameters, self._arguments, strict=False))
+        except msgspec.ValidationError as error:
+            raise InvalidAction(f"Invalid parameters for {self.name}: {error}") from None
+
+
+def declarations_of(cls: type) -> dict[str, Declaration]:
+    """The class's actions by lower-case name, base classes' first. An override stays an action."""
+    return {
+        name.lower(): member.__rollmill_action__
+        for base in reversed(cls.__mro__)
+        for name, member in vars(base).items()
+        if inspect.isfunction(member) and hasattr(member, "__rollmill_action__")
+    }
+
+
+def dispatch(declarations: Mapping[str, Declaration], chosen: Any) -> tuple[Declaration, dict[str, Any]]:
+    """The declaration that an action names, and its checked arguments."""
+    if isinstance(chosen, str):
+        chosen = Action(chosen.strip())
+    elif isinstance(chosen, dict) and "name" in chosen and chosen.keys() <= {"name", "parameters"}:
+        chosen = Action(**chosen)
+    name = chosen.name if isinstance(chosen, Action) else chosen
+    declaration = declarations.get(name.lower()) if isinstance(name, str) else None
+    if declaration is None:
+        known = ", ".join(declared.name for declared in declarations.values())
+        raise InvalidAction(f"Unknown action: {name}. Available actions: {known}")
+    return declaration, declaration.check(chosen.parameters or {})

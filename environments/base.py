@@ -1,0 +1,273 @@
+"""The environment contract, blocking and async.
+
+A subclass writes plain `reset` and `step` methods. They are wrapped when the class is made, so that every environment
+takes `seed` and `task`, keeps its history, and turns `InvalidAction` into an observation.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from rollmill.environments.actions import Declaration, declarations_of, dispatch
+from rollmill.environments.errors import InvalidAction, RollmillError
+from rollmill.environments.loading import accepted_keywords
+from rollmill.environments.values import ActionSpec, Description, Observation, Task
+
+if TYPE_CHECKING:
+    from gymnasium import Space
+
+_UNNAMED = "Environment"
+
+
+@dataclass(slots=True)
+class EnvironmentState:
+    """The episode so far. `observation_history[i]` is the result of `action_history[i]`."""
+
+    current_observation: Observation | None = None
+    action_history: list[Any] = field(default_factory=list)
+    observation_history: list[Observation] = field(default_factory=list)
+    step_count: int = 0
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+class _StateAttribute:
+    """Unlike a property, this yields to assignment: many environments use `self.state` for their own ends."""
+
+    def __get__(self, environment: "EnvironmentCore | None", owner: type) -> Any:
+        return self if environment is None else environment._tracked
+
+
+class EnvironmentCore:
+    """What the blocking and the async contract share."""
+
+    name: str = _UNNAMED
+    instructions: str | None = None
+    """What a model is told about the environment. The default is the class's docstring."""
+    choices: Sequence[object] = ()
+    """For a text game with few moves: the moves, from which the random policy draws."""
+    observation_space: "Space[Any] | None" = None
+    action_space: "Space[Any] | None" = None
+    inline: bool = False
+    """True if the code never blocks, so that it can run on the event loop."""
+    reusable: bool = False
+    """True if `reset` leaves nothing of the last episode, so that one instance can serve many."""
+
+    state: Any = _StateAttribute()
+    _may_use_global_random: bool = True
+    _declarations: ClassVar[dict[str, Declaration]] = {}
+    _is_async: ClassVar[bool]
+
+    def __init__(self, name: str | None = None) -> None:
+        if name is not None:
+            self.name = name
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._declarations = declarations_of(cls)
+        for name, wrap in (("reset", _tracked_reset), ("step", _tracked_step), ("close", None)):
+            method = getattr(cls, name)
+            if inspect.iscoroutinefunction(method) != cls._is_async:
+                advice = "be `async def`" if cls._is_async else "not be async, or the class must be an AsyncEnvironment"
+                raise TypeError(f"{cls.__name__}.{name} must {advice}")
+            if wrap and not getattr(method, "_is_tracked", False):
+                wrapper = functools.wraps(method)(wrap(method, cls._is_async))
+                wrapper._is_tracked = True  # type: ignore[attr-defined]
+                setattr(cls, name, wrapper)
+
+    @functools.cached_property
+    def _tracked(self) -> EnvironmentState:
+        return EnvironmentState()
+
+    def get_state(self) -> EnvironmentState:
+        return self._tracked
+
+    def get_current_observation(self) -> Observation | None:
+        return self._tracked.current_observation
+
+    def get_history(self, n: int = 10) -> list[tuple[Any, Observation]]:
+        """The last `n` steps, as pairs of action and observation."""
+        state = self._tracked
+        return list(zip(state.action_history[-n:], state.observation_history[-n:], strict=True)) if n > 0 else []
+
+    def get_available_actions(self) -> list[str]:
+        return [declaration.name for declaration in self._declarations.values()]
+
+    def get_observation_space(self) -> Any:
+        return {} if self.observation_space is None else self.observation_space
+
+    def describe(self) -> Description:
+        """The environment as a policy is told of it."""
+        declared = self._declarations
+        docstring = "" if type(self).__module__ == __name__ else inspect.cleandoc(type(self).__doc__ or "")
+        return Description(
+            name=type(self).__name__ if self.name == _UNNAMED else str(self.name),
+            instructions=docstring if self.instructions is None else self.instructions,
+            actions=tuple(
+                declared[name.lower()].spec if name.lower() in declared else ActionSpec(name, "", {"type": "object"})
+                for name in self.get_available_actions()
+            ),
+            choices=self.choices,
+            observation_space=self.observation_space,
+            action_space=self.action_space,
+        )
+
+    def _perform(self, action: Any) -> Any:
+        if not self._declarations:
+            raise NotImplementedError(f"{type(self).__name__} needs a step method, or methods marked @rollmill.action")
+        declaration, arguments = dispatch(self._declarations, action)
+        return getattr(self, declaration.name)(**arguments)
+
+    def _refusal(self, error: InvalidAction) -> Observation:
+        # An observation space has no room for a message, so there the last value stands and the metadata tells why.
+        last = self._tracked.current_observation
+        if self.observation_space is not None and last is not None:
+            return Observation(last.data, metadata={"error": True, "message": str(error)})
+        return Observation({"error": str(error)}, metadata={"error": True})
+
+    def _note_step(self, action: Any, observation: Any) -> None:
+        if not isinstance(observation, Observation):
+            raise _not_an_observation(self, "step", observation)
+        state = self._tracked
+        state.current_observation = observation
+        state.action_history.append(action)
+        state.observation_history.append(observation)
+        state.step_count += 1
+
+
+def _not_an_observation(environment: EnvironmentCore, method: str, value: Any) -> TypeError:
+    return TypeError(
+        f"{type(environment).__name__}.{method} must return a rollmill.Observation, not {type(value).__name__}"
+    )
+
+
+def _is_over() -> RollmillError:
+    return RollmillError("the episode is over; call reset before the next step")
+
+
+# In both wrappers, only the outermost call keeps the books: a subclass may call super().
+
+
+def _tracked_reset(method: Callable[..., Any], is_async: bool) -> Callable[..., Any]:
+    accepted = accepted_keywords(method, ("seed", "task"))
+    unwanted = [name for name in ("seed", "task") if name not in accepted]
+
+    def begin(self: EnvironmentCore, kwargs: dict[str, Any], wrapper: object) -> None:
+        for name in unwanted:
+            kwargs.pop(name, None)
+        if type(self).reset is wrapper:  # type: ignore[attr-defined]
+            self._tracked = EnvironmentState(metadata=self._tracked.metadata)
+
+    def end(self: EnvironmentCore, observation: Any, wrapper: object) -> Any:
+        if type(self).reset is wrapper:  # type: ignore[attr-defined]
+            if not isinstance(observation, Observation):
+                raise _not_an_observation(self, "reset", observation)
+            self._tracked.current_observation = observation
+        return observation
+
+    def reset(self: EnvironmentCore, *args: Any, **kwargs: Any) -> Any:
+        begin(self, kwargs, reset)
+        return end(self, method(self, *args, **kwargs), reset)
+
+    async def async_reset(self: EnvironmentCore, *args: Any, **kwargs: Any) -> Any:
+        begin(self, kwargs, async_reset)
+        return end(self, await method(self, *args, **kwargs), async_reset)
+
+    return async_reset if is_async else reset
+
+
+def _tracked_step(method: Callable[..., Any], is_async: bool) -> Callable[..., Any]:
+    def step(self: Any, action: Any) -> Any:
+        if type(self).step is not step:
+            return method(self, action)
+        last = self._tracked.current_observation
+        if last is not None and last.done:
+            raise _is_over()
+        try:
+            observation = method(self, action)
+        except InvalidAction as error:
+            observation = self._refusal(error)
+        self._note_step(action, observation)
+        return observation
+
+    async def async_step(self: Any, action: Any) -> Any:
+        if type(self).step is not async_step:
+            return await method(self, action)
+        last = self._tracked.current_observation
+        if last is not None and last.done:
+            raise _is_over()
+        try:
+            observation = await method(self, action)
+        except InvalidAction as error:
+            observation = self._refusal(error)
+        self._note_step(action, observation)
+        return observation
+
+    return async_step if is_async else step
+
+
+def _as_observation(result: Any) -> Observation:
+    return result if isinstance(result, Observation) else Observation(result)
+
+
+class Environment(EnvironmentCore):
+    """An environment written as ordinary blocking code. `with` resets it on entry and closes it on exit."""
+
+    _is_async = False
+
+    def reset(self, *, seed: int | None = None, task: Task | None = None) -> Observation:
+        """Begin an episode. A subclass may leave out either argument."""
+        raise NotImplementedError(f"{type(self).__name__} needs a reset method")
+
+    def step(self, action: Any) -> Observation:
+        """Apply one action. Unless overridden, this calls the method marked `@action` that the action names."""
+        result = self._perform(action)
+        if inspect.iscoroutine(result):
+            result.close()
+            raise TypeError(f"{type(self).__name__} has an async action, so it must be an AsyncEnvironment")
+        return _as_observation(result)
+
+    def close(self) -> None:
+        """Release what the environment holds."""
+
+    def __enter__(self) -> Self:
+        try:
+            self.reset()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class AsyncEnvironment(EnvironmentCore):
+    """`Environment` with coroutines for `reset`, `step` and `close`."""
+
+    _is_async = True
+
+    async def reset(self, *, seed: int | None = None, task: Task | None = None) -> Observation:
+        raise NotImplementedError(f"{type(self).__name__} needs a reset method")
+
+    async def step(self, action: Any) -> Observation:
+        result = self._perform(action)
+        return _as_observation(await result if inspect.isawaitable(result) else result)
+
+    async def close(self) -> None:
+        """Release what the environment holds."""
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.reset()
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+BaseEnvironment = Environment

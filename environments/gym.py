@@ -1,0 +1,79 @@
+"""Any Gymnasium environment as a rollmill environment."""
+
+import inspect
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from rollmill.environments.base import Environment
+from rollmill.environments.errors import ConfigError, InvalidAction
+from rollmill.environments.values import Description, Observation, Task
+
+
+def make(id: str, **settings: Any) -> "GymnasiumEnvironment":
+    """A registered Gymnasium environment. The settings go to `gymnasium.make`."""
+    try:
+        environment = GymnasiumEnvironment(gymnasium.make(id, **{"disable_env_checker": True, **settings}))
+    except gymnasium.error.Error as error:
+        raise ConfigError(f'Gymnasium cannot make "{id}": {error}') from error
+    spec = environment.env.spec
+    environment.inline = True
+    # Others' environments and wrappers may carry state across resets, or draw from the global generators.
+    if type(environment.env.unwrapped).__module__.startswith("gymnasium.") and spec and not spec.additional_wrappers:
+        environment.reusable = True
+        environment._may_use_global_random = False
+    return environment
+
+
+def docs_of(env: gymnasium.Env[Any, Any]) -> str:
+    return inspect.cleandoc(type(env.unwrapped).__doc__ or "")
+
+
+class GymnasiumEnvironment(Environment):
+    """A task's `options` field goes to Gymnasium's `reset`."""
+
+    action_space: spaces.Space[Any]
+
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        self.env = env
+        self.name = env.spec.id if env.spec else type(env.unwrapped).__name__
+        self.instructions = docs_of(env)
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.inline = bool(getattr(env.unwrapped, "inline", False))
+        self.reusable = bool(getattr(env.unwrapped, "reusable", False))
+        self._description = super().describe()
+        space = self.action_space
+        # `Discrete.contains` costs a third of a CartPole step.
+        self._integers = range(space.start, space.start + space.n) if isinstance(space, spaces.Discrete) else range(0)
+
+    def describe(self) -> Description:
+        return self._description
+
+    def reset(self, *, seed: int | None = None, task: Task | None = None) -> Observation:
+        data, info = self.env.reset(seed=seed, options=task.get("options") if task else None)
+        return Observation(data, metadata=info)
+
+    def step(self, action: Any) -> Observation:
+        if type(action) is not int or action not in self._integers:
+            action = self._checked(action)
+        data, reward, terminated, truncated, info = self.env.step(action)
+        return Observation(data, reward, terminated=terminated, truncated=truncated, metadata=info)  # type: ignore[arg-type]
+
+    def _checked(self, action: Any) -> Any:
+        space = self.action_space
+        try:
+            if isinstance(space, spaces.Box):
+                # Beyond the bounds is allowed: by Gymnasium's custom the environment clips.
+                array = np.asarray(action, dtype=space.dtype)
+                if array.shape == space.shape and np.isfinite(array).all():
+                    return array
+            elif space.contains(action):
+                return action
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise InvalidAction(f"{action!r} is not in the action space {space}")
+
+    def close(self) -> None:
+        self.env.close()

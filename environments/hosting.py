@@ -1,0 +1,112 @@
+"""Calls users' code from the event loop, whether it is async, inline or blocking."""
+
+import inspect
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+from rollmill.environments.base import AsyncEnvironment, Environment
+from rollmill.environments.errors import ConfigError
+from rollmill.environments.lanes import Lane, Pace
+from rollmill.environments.randomness import RandomStream
+from rollmill.environments.values import Description, Observation, Task
+
+
+class Steppable(Protocol):
+    """What the episode loop needs of an environment."""
+
+    async def reset(self, *, seed: int | None = None, task: Task | None = None) -> Observation: ...
+
+    async def step(self, action: Any) -> Observation: ...
+
+    async def describe(self) -> Description: ...
+
+
+# By function, and shared by all hosts, so that an actor learns once that a `step` is slow.
+_paces: defaultdict[object, Pace] = defaultdict(Pace)
+
+
+class Host:
+    """Where one environment, policy or grader runs."""
+
+    __slots__ = ("inline", "lane", "stream")
+
+    def __init__(self, lane: Lane, *, inline: bool = False) -> None:
+        self.lane = lane
+        self.inline = inline
+        self.stream: RandomStream | None = None
+
+    async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        stream = self.stream
+        if self.inline or _belongs_on_loop(function):
+            if stream:
+                stream.enter()
+            result = function(*args, **kwargs)
+        else:
+            call = self.lane.call(partial(function, *args, **kwargs), _paces[_kind(function)])
+            result = await (stream.on_thread(call) if stream else call)
+        if inspect.isawaitable(result):
+            return await (stream.on_loop(result) if stream else result)
+        return result
+
+
+def _belongs_on_loop(function: Callable[..., Any]) -> bool:
+    if isinstance(function, type):
+        return issubclass(function, AsyncEnvironment) or inspect.iscoroutinefunction(getattr(function, "act", None))
+    return inspect.iscoroutinefunction(function)
+
+
+def _kind(function: Any) -> object:
+    while isinstance(function, partial):
+        function = function.func
+    owner = type(getattr(function, "__self__", function))
+    return owner, getattr(function, "__module__", None), getattr(function, "__qualname__", None)
+
+
+def as_environment(built: object) -> Environment | AsyncEnvironment:
+    """What a factory returned, as an environment."""
+    if isinstance(built, Environment | AsyncEnvironment):
+        return built
+    gymnasium = sys.modules.get("gymnasium")
+    if gymnasium and isinstance(built, gymnasium.Env):
+        from rollmill.environments.gym import GymnasiumEnvironment  # only here, because Gymnasium is slow to import
+
+        return GymnasiumEnvironment(built)
+    raise ConfigError(
+        f"{type(built).__name__} is not an environment: "
+        "it must derive from rollmill.Environment, rollmill.AsyncEnvironment or gymnasium.Env"
+    )
+
+
+class HostedEnvironment:
+    """Any environment, made steppable by a host."""
+
+    def __init__(self, environment: Environment | AsyncEnvironment, host: Host) -> None:
+        self.environment = environment
+        self._host = host
+        self._step: Any = environment.step
+        self._is_direct = host.inline and isinstance(environment, Environment)
+
+    @classmethod
+    async def build(cls, factory: Callable[..., Any], arguments: dict[str, Any], host: Host) -> "HostedEnvironment":
+        return cls(as_environment(await host.call(factory, **arguments)), host)
+
+    async def reset(self, *, seed: int | None = None, task: Task | None = None) -> Observation:
+        observation: Observation = await self._host.call(self.environment.reset, seed=seed, task=task)
+        return observation
+
+    async def step(self, action: Any) -> Observation:
+        if self._is_direct and self._host.stream is None:
+            return self._step(action)  # type: ignore[no-any-return]
+        return await self._host.call(self._step, action)  # type: ignore[no-any-return]
+
+    async def describe(self) -> Description:
+        if self._is_direct or isinstance(self.environment, AsyncEnvironment):
+            return self.environment.describe()
+        description: Description = await self._host.call(self.environment.describe)
+        return description
+
+    async def close(self) -> None:
+        await self._host.call(self.environment.close)

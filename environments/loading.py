@@ -1,0 +1,150 @@
+"""From a name in a config to a user's class or function, and the arguments to call it with."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rollmill.environments import variables
+from rollmill.environments.errors import ConfigError, explain, locate, suggest
+
+Target = str | Callable[..., Any]
+"""`package.module:Name`, `file.py:Name`, or the class or function itself."""
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """How to make something. Recipes travel to actors; live objects do not."""
+
+    target: Target
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    base: Path = field(default_factory=Path.cwd)
+
+    def load(self) -> Callable[..., Any]:
+        return load_target(self.target, self.base) if isinstance(self.target, str) else self.target
+
+    def bind(self, function: Callable[..., Any], given: int | Iterable[str] = 0) -> dict[str, Any]:
+        """The arguments, checked against the signature, with `${env:NAME}` read and paths made absolute.
+
+        `given` is what the caller will pass itself: a number of leading parameters, or parameters by name.
+        """
+        try:
+            parameters = list(inspect.signature(function).parameters.values())
+        except (TypeError, ValueError):
+            return {name: variables.resolve(value) for name, value in self.arguments.items()}
+        label = getattr(function, "__name__", type(function).__name__)
+        if isinstance(given, int):
+            if len(parameters) < given and not any(p.kind is p.VAR_POSITIONAL for p in parameters):
+                raise ConfigError(f"{label} must take at least {given} argument{'s' * (given > 1)}")
+            given = [p.name for p in parameters[:given]]
+        supplied = set(given)
+        named = {
+            p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in supplied
+        }
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            for name in self.arguments:
+                if name not in named:
+                    raise ConfigError(f'{label} has no setting "{name}". {suggest(name, named)}')
+        for name, parameter in named.items():
+            if parameter.default is parameter.empty and name not in self.arguments:
+                raise ConfigError(f'{label} needs the setting "{name}"')
+        return {
+            name: self._convert(name, value, _hint(function, named.get(name))) for name, value in self.arguments.items()
+        }
+
+    def _convert(self, name: str, written: Any, hint: Any) -> Any:
+        value = variables.resolve(written)
+        options = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+        if Path in options and isinstance(value, str | Path):
+            return self.base / Path(value).expanduser()
+        if list[Path] in options and isinstance(value, list):
+            return [self.base / Path(item).expanduser() for item in value]
+        if isinstance(value, str) and set(options) <= {int, float, bool, type(None)}:
+            try:
+                return msgspec.convert(value, hint, strict=False)
+            except (msgspec.ValidationError, TypeError):
+                raise ConfigError(f'the setting "{name}" must be {options[0].__name__}, not "{written}"') from None
+        return value
+
+
+def _hint(function: Callable[..., Any], parameter: inspect.Parameter | None) -> Any:
+    if parameter is None or not isinstance(parameter.annotation, str):
+        return parameter and parameter.annotation
+    # One at a time, because a neighbouring annotation may name something imported only for type checkers.
+    source = function.__init__ if inspect.isclass(function) else function
+    holder = types.SimpleNamespace(__annotations__={"hint": parameter.annotation})
+    try:
+        return typing.get_type_hints(holder, {"Path": Path} | getattr(source, "__globals__", {}))["hint"]
+    except Exception:
+        return None
+
+
+def accepted_keywords(function: Callable[..., Any], offered: Iterable[str]) -> list[str]:
+    """Those of the offered keyword arguments that the function takes."""
+    parameters = inspect.signature(function).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return [name for name in offered if takes_any or name in parameters]
+
+
+def name_of(target: Target) -> str:
+    if isinstance(target, str):
+        return target
+    named = target if hasattr(target, "__qualname__") else type(target)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+def make_importable(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+        importlib.invalidate_caches()
+
+
+def load_target(target: str, base: Path) -> Callable[..., Any]:
+    source, _, attribute = target.rpartition(":")
+    if not source or not attribute:
+        raise ConfigError(f'"{target}" must be written as file.py:Name or package.module:Name')
+    path = (base / Path(source).expanduser()).resolve() if source.endswith(".py") else None
+    if path and not path.is_file():
+        raise ConfigError(f"{path}: no such file")
+    try:
+        found: Any = _import_file(path) if path else importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        raise ConfigError(f"{source} failed to import: {explain(error)}{locate(error)}") from error
+    for part in attribute.split("."):
+        if not hasattr(found, part):
+            own = [name for name, value in vars(found).items() if callable(value) and not name.startswith("_")]
+            raise ConfigError(f'{source} has no "{attribute}". {suggest(part, own)}')
+        found = getattr(found, part)
+    if not callable(found) and not hasattr(found, "act"):
+        raise ConfigError(f"{target} must be a class or a function, not {type(found).__name__}")
+    return typing.cast(Callable[..., Any], found)
+
+
+def _import_file(path: Path) -> types.ModuleType:
+    make_importable(path.parent)
+    # Under its own name where that is free, so that a sibling which imports it gets the same classes.
+    if path.stem.isidentifier():
+        loaded = sys.modules.get(path.stem)
+        spec = getattr(loaded, "__spec__", None) if loaded else importlib.util.find_spec(path.stem)
+        if spec and spec.origin and Path(spec.origin).resolve() == path:
+            return importlib.import_module(path.stem)
+    name = f"_rollmill_file_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,55 @@
+"""The `llm` policy as a run sees it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rollmill.environments.errors import ConfigError
+from rollmill.environments.hosting import Host
+from rollmill.environments.validation import validate
+from rollmill.environments.values import Description
+from rollmill.policies.contract import Player, Policy
+from rollmill.policies.ledger import Meter, Usage
+from rollmill.policies.llm.caller import Caller
+from rollmill.policies.llm.player import LLMPlayer
+from rollmill.policies.llm.preflight import preflight
+from rollmill.policies.llm.protocols import protocol_for
+from rollmill.policies.llm.settings import LLMSettings
+from rollmill.policies.uniform import can_sample
+
+_MAY_CHANGE_ON_RESUME = {"base_url", "api_key_env", "server", "prices", "request_timeout", "retries", "retry_for"}
+
+
+class LLMPolicy(Policy):
+    default_concurrency = 64
+
+    def __init__(self, caller: Caller | None = None, /, **settings: Any) -> None:
+        self.settings = validate(LLMSettings, settings, ("policy",))
+        self._caller = caller or Caller(self.settings)
+        self.variables = ("ROLLMILL_MODEL", "OPENAI_BASE_URL", self._caller.address.key_variable or "OPENAI_API_KEY")
+        self.has_prices = self.settings.prices is not None
+
+    def player(self, host: Host) -> Player:
+        return LLMPlayer(self._caller.complete, self.settings)
+
+    def suits(self, environment: Description) -> None:
+        self._caller.require_key()
+        protocol_for(self.settings, environment)
+        if self.settings.on_invalid == "random" and not can_sample(environment):
+            raise ConfigError(f'on_invalid is random, but "{environment.name}" declares no actions to draw from')
+
+    async def preflight(self, environment: Description) -> None:
+        await preflight(self._caller, protocol_for(self.settings, environment).fields)
+
+    def join_run(self, meter: Meter | None) -> None:
+        self._caller.meter, self._caller.is_proven = meter, True
+
+    def identity(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        kept = {name: value for name, value in settings.items() if name not in _MAY_CHANGE_ON_RESUME}
+        return {"model": self._caller.address.model} | kept
+
+    def take_usage(self) -> Usage:
+        usage, self._caller.usage = self._caller.usage, Usage()
+        return usage
+
+    async def close(self) -> None:
+        await self._caller.transport.close()

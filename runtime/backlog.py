@@ -1,0 +1,50 @@
+"""The episodes that no worker holds, and what becomes of those that fail."""
+
+import itertools
+from collections import Counter, deque
+from collections.abc import Iterator
+
+from rollmill.runtime.plan import Job
+from rollmill.runtime.trace import Failure
+
+_SPLIT = 8
+_MOST_CAUSES = 1000
+
+
+class Backlog:
+    def __init__(self, jobs: Iterator[Job], count: int, attempts: int) -> None:
+        self._fresh, self._attempts = jobs, attempts
+        self._retries: deque[Job] = deque()
+        self._suspects: deque[list[Job]] = deque()
+        self.unfinished = count
+        self.failed = 0
+        """Episodes that have spent all their attempts."""
+        self.errors = 0
+        self.causes: Counter[str] = Counter()
+
+    def take(self, count: int) -> list[Job]:
+        jobs = [self._retries.popleft() for _ in range(min(count, len(self._retries)))]
+        jobs += itertools.islice(self._fresh, max(0, count - len(jobs)))
+        return jobs
+
+    def take_suspects(self) -> list[Job]:
+        """Episodes that were in an actor when it was lost. They must have an actor to themselves."""
+        return self._suspects.popleft() if self._suspects else []
+
+    def fail(self, failure: Failure, *, is_suspect: bool = False) -> None:
+        self.errors += 1
+        if len(self.causes) < _MOST_CAUSES or failure.error in self.causes:
+            self.causes[failure.error] += 1
+        retry = failure.job._replace(attempt=failure.job.attempt + 1)
+        if retry.attempt > self._attempts:
+            self.failed += 1
+            self.unfinished -= 1
+        elif is_suspect:
+            self._suspects.append([retry])
+        else:
+            self._retries.append(retry)
+
+    def suspect(self, jobs: list[Job], *, again: bool) -> None:
+        """Any of these may have killed their actor, so none spends an attempt. A second loss splits them up."""
+        size = -(-len(jobs) // _SPLIT) if again else len(jobs)
+        self._suspects.extend(jobs[start : start + size] for start in range(0, len(jobs), size))

@@ -1,0 +1,156 @@
+"""From a config to all that an actor needs. Whatever is wrong with the user's code or names is found here."""
+
+import asyncio
+import contextlib
+import copy
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rollmill.environments import variables
+from rollmill.environments.errors import ConfigError, explain, locate
+from rollmill.environments.hosting import Host, HostedEnvironment
+from rollmill.environments.lanes import Lane
+from rollmill.environments.loading import Recipe, make_importable, name_of
+from rollmill.environments.registry import ENVIRONMENTS
+from rollmill.environments.secrets import mask_settings, redact
+from rollmill.environments.values import Description
+from rollmill.policies.contract import Policy
+from rollmill.policies.registry import POLICIES, make_policy
+from rollmill.runtime.config import Limits, RunConfig
+from rollmill.runtime.dataset.layouts import Layout, layout_of
+from rollmill.runtime.graders import GRADERS, Grader, GraderRecipe
+
+
+@dataclass(frozen=True, slots=True)
+class Surroundings:
+    """What an actor must share with the driver for the user's names and variables to mean the same."""
+
+    search_path: tuple[str, ...]
+    variables: dict[str, str] = field(repr=False)
+
+    @classmethod
+    def here(cls, names: set[str]) -> "Surroundings":
+        path = tuple(os.path.abspath(entry) for entry in sys.path)
+        return cls(path, {name: os.environ[name] for name in names if name in os.environ})
+
+    def adopt(self) -> None:
+        sys.path += [entry for entry in self.search_path if entry not in sys.path]
+        for name, value in self.variables.items():
+            os.environ.setdefault(name, value)  # a node's own value wins
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """What one trial instance showed of the environment."""
+
+    name: str
+    inline: bool
+    reusable: bool
+    may_use_global_random: bool
+    spaces: dict[str, Layout | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Blueprint:
+    seed: int
+    limits: Limits
+    environment: Recipe
+    traits: Traits
+    policy: Recipe
+    policy_inline: bool | None
+    graders: tuple[GraderRecipe, ...]
+
+    @property
+    def recipes(self) -> list[Recipe]:
+        return [self.environment, self.policy, *(grader.recipe for grader in self.graders)]
+
+    def remember_secrets(self) -> None:
+        for recipe in self.recipes:
+            mask_settings(dict(recipe.arguments))
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """The driver's view. Its policy only answers questions; each actor builds its own."""
+
+    blueprint: Blueprint
+    surroundings: Surroundings
+    policy: Policy
+    description: Description
+    never_waits: bool
+
+
+async def prepare(config: RunConfig) -> Prepared:
+    base = config._base
+    config._for_the_record()  # so that secrets written into the config are known before anything can fail
+    make_importable(Path.cwd())
+    make_importable(base)
+    environment, policy_recipe = config.environment.recipe(ENVIRONMENTS, base), config.policy.recipe(POLICIES, base)
+    policy = make_policy(policy_recipe, config.policy.options.inline)
+    graders = _grader_recipes(config)
+    graders_are_inline = all([Grader(grader).inline for grader in graders])  # noqa: C419 - each must be checked
+    if config.limits.total_cost is not None and not policy.has_prices:
+        raise ConfigError("limits.total_cost needs policy.prices, such as {input: 0.15, output: 0.6}")
+
+    traits, description, is_async = await _examine(environment, config)
+    policy.suits(description)
+    blueprint = Blueprint(
+        config.seed, config.limits, environment, traits, policy_recipe, config.policy.options.inline, graders
+    )
+    names = variables.names_in([recipe.arguments for recipe in blueprint.recipes]) | set(policy.variables)
+    never_waits = traits.inline and not is_async and policy.inline and graders_are_inline
+    return Prepared(blueprint, Surroundings.here(names), policy, description, never_waits)
+
+
+def _grader_recipes(config: RunConfig) -> tuple[GraderRecipe, ...]:
+    graders: dict[str, GraderRecipe] = {}
+    for grader in config.graders:
+        name = grader.name or name_of(grader.type).rpartition(":")[2]
+        if name in graders:
+            raise ConfigError(f'two graders are called "{name}"; give each a name of its own')
+        graders[name] = GraderRecipe(grader.recipe(GRADERS, config._base), name, grader.weight, grader.options.inline)
+    return tuple(graders.values())
+
+
+async def _examine(recipe: Recipe, config: RunConfig) -> tuple[Traits, Description, bool]:
+    """Builds the environment once, since its spaces fix the schema before the first row."""
+    factory = recipe.load()
+    settings, limits, options = recipe.bind(factory), config.limits, config.environment.options
+    label = f'the environment "{name_of(config.environment.type)}"'
+    for attempt in range(1, limits.attempts + 1):
+        lane, deadline, hosted = Lane(), asyncio.timeout(limits.step_timeout), None
+        try:
+            async with deadline:
+                hosted = await HostedEnvironment.build(factory, copy.deepcopy(settings), Host(lane))
+                description = await hosted.describe()
+            break
+        except ConfigError as error:
+            raise ConfigError(redact(f"{label}: {error}")) from error
+        except (Exception, SystemExit) as error:
+            if deadline.expired():
+                raise ConfigError(f"{label} took over {limits.step_timeout:g} s (step_timeout) to build") from None
+            if attempt == limits.attempts:
+                raise ConfigError(redact(f"{label} could not be built: {explain(error)}{locate(error)}")) from error
+        finally:
+            if hosted:
+                await _close_quietly(hosted, min(limits.step_timeout, 10))
+            lane.close()
+    assert hosted
+    built = hosted.environment
+    traits = Traits(
+        description.name,
+        bool(built.inline if options.inline is None else options.inline),
+        bool(built.reusable if options.reusable is None else options.reusable),
+        built._may_use_global_random,
+        {"observation": layout_of(description.observation_space), "action": layout_of(description.action_space)},
+    )
+    return traits, description, built._is_async
+
+
+async def _close_quietly(hosted: HostedEnvironment, timeout: float) -> None:
+    # Many a `close` assumes that `reset` has run, and one that hangs says nothing about the spaces.
+    with contextlib.suppress(Exception):
+        async with asyncio.timeout(timeout):
+            await hosted.close()

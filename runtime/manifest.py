@@ -1,0 +1,110 @@
+"""The content of `run.json`, and the check that a resumed run would play the same episodes."""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import uuid
+from datetime import UTC, datetime
+from typing import Any
+
+from rollmill.environments import secrets, variables
+from rollmill.environments.errors import ConfigError
+from rollmill.runtime.blueprint import Prepared
+from rollmill.runtime.config import RunConfig
+from rollmill.runtime.dataset.folder import RunFolder
+from rollmill.runtime.dataset.schema import FORMAT_VERSION
+from rollmill.runtime.dataset.strings import to_json
+from rollmill.runtime.tasks import Tasks
+
+_ADDRESS = re.compile(r"(^|_)(URL|URI|DSN|HOST|PORT|ADDRESS|ENDPOINT|SERVER|USER|PATH|DIR|HOME)S?($|_)", re.I)
+
+
+def new_manifest(config: RunConfig, prepared: Prepared, tasks: Tasks) -> dict[str, Any]:
+    record = json.loads(to_json(config._for_the_record(), set(), lenient=True))
+    return {
+        "format_version": FORMAT_VERSION,
+        "run_id": uuid.uuid4().hex[:12],
+        "state": "running",
+        "stopped": None,
+        "created_at": datetime.now(UTC).isoformat(timespec="seconds"),
+        "environment": prepared.blueprint.traits.name,
+        "plan": {
+            "episodes": tasks.count * config.group_size,
+            "tasks": tasks.count,
+            "group_size": config.group_size,
+            "tasks_digest": tasks.digest(tasks.count),
+        },
+        "config": record,
+        "spaces": prepared.blueprint.traits.spaces,
+        "identity": _identity(config, record, prepared),
+        "versions": _versions(),
+        "usage": None,
+    }
+
+
+def _identity(config: RunConfig, record: dict[str, Any], prepared: Prepared) -> dict[str, Any]:
+    """All that decides what an episode is, by dotted key."""
+
+    def settings(component: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in component.items() if name != "options"}
+
+    parts = {
+        "environment": settings(record["environment"]),
+        "policy": prepared.policy.identity(settings(record["policy"])),
+        "graders": {str(at): settings(grader) for at, grader in enumerate(record["graders"])},
+        "seed": config.seed,
+        "limits": {"max_steps": config.limits.max_steps, "token_limit": config.limits.token_limit},
+    }
+    identity = _flatten(parts)
+    for name in sorted(variables.names_in(parts)):
+        value = os.environ.get(name, "")
+        if not (secrets.looks_secret(name, value) or _ADDRESS.search(name)):  # credentials and endpoints may change
+            identity[f"${{env:{name}}}"] = f"sha256:{hashlib.sha256(os.fsencode(value)).hexdigest()[:8]}"
+    return identity
+
+
+def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+    return flat
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in ("rollmill", "ray", "pyarrow", "numpy", "gymnasium"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def resumed_manifest(folder: RunFolder, fresh: dict[str, Any], tasks: Tasks) -> dict[str, Any]:
+    """The fresh manifest, with what carries over from a run that is already in the folder."""
+    earlier = folder.earlier_manifest()
+    if earlier is None:
+        return fresh
+    # A run that never wrote an episode has nothing to be mixed with, so long as its errors keep their schema.
+    has_content = folder.shards() or (folder.shards("errors") and earlier["spaces"] != fresh["spaces"])
+    if has_content and (difference := _difference(earlier, fresh, tasks)):
+        raise ConfigError(f"{folder.path} holds a different run: {difference}. Choose another output, or undo that.")
+    return fresh | {key: earlier[key] for key in ("run_id", "created_at", "usage")}
+
+
+def _difference(earlier: dict[str, Any], current: dict[str, Any], tasks: Tasks) -> str | None:
+    before, after = earlier["identity"], current["identity"]
+    for key in before | after:
+        was, now = (json.dumps(side[key]) if key in side else "not set" for side in (before, after))
+        if was != now:
+            return f"{key} was {was:.100}, and is now {now:.100}"
+    if earlier["spaces"] != current["spaces"]:
+        return "the environment's spaces have changed"
+    for key in ("tasks", "group_size"):
+        if current["plan"][key] < earlier["plan"][key]:
+            return f"{key} was {earlier['plan'][key]}, and can be raised but not lowered to {current['plan'][key]}"
+    if tasks.digest(earlier["plan"]["tasks"]) != earlier["plan"]["tasks_digest"]:
+        return "the tasks have changed, and rows can only be added at the end"
+    return None

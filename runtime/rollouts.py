@@ -1,0 +1,83 @@
+"""An episode as users see it."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Transition:
+    """One step. The observations are the environment's `data`; `info` came with `next_observation`."""
+
+    observation: Any
+    action: Any
+    reward: float
+    next_observation: Any
+    terminated: bool
+    truncated: bool
+    info: dict[str, Any]
+
+    @property
+    def done(self) -> bool:
+        return self.terminated or self.truncated
+
+
+@dataclass(slots=True, kw_only=True, eq=False, repr=False)
+class Rollout:
+    """One episode: a row of the dataset, with native values in place of Arrow and JSON."""
+
+    observations: list[Any]
+    actions: list[Any]
+    rewards: list[float]
+    infos: list[dict[str, Any]]
+    images: list[bytes | None]
+    steps: int
+    total_reward: float | None
+    terminated: bool
+    truncated: bool
+    stop_reason: str
+    stop_detail: str | None = None
+    flags: list[str] = field(default_factory=list)
+    scores: dict[str, Any] = field(default_factory=dict)
+    messages: list[dict[str, Any]] | None = None
+    tools: list[dict[str, Any]] | None = None
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    environment: str
+    round: int = 0
+    task_index: int = 0
+    sample: int = 0
+    task_id: str = "0"
+    task: dict[str, Any] = field(default_factory=dict)
+    env_seed: int | None = None
+    policy_seed: int
+    policy_version: int = 0
+    attempts: int = 1
+    started_at: datetime
+    duration: float
+    policy_seconds: float
+    env_seconds: float
+    _transitions: list[Transition] | None = field(default=None, init=False)
+
+    @property
+    def transitions(self) -> list[Transition]:
+        if self._transitions is None:
+            last = self.steps - 1
+            self._transitions = [
+                Transition(
+                    self.observations[step],
+                    self.actions[step],
+                    self.rewards[step],
+                    self.observations[step + 1],
+                    self.terminated and step == last,
+                    self.truncated and step == last,
+                    self.infos[step + 1],
+                )
+                for step in range(self.steps)
+            ]
+        return self._transitions
+
+    def __repr__(self) -> str:
+        return (
+            f"Rollout(environment={self.environment!r}, task_id={self.task_id!r}, sample={self.sample}, "
+            f"steps={self.steps}, total_reward={self.total_reward}, stop_reason={self.stop_reason!r})"
+        )

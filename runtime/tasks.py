@@ -1,0 +1,101 @@
+"""A run's tasks: a count, or the rows of a JSON Lines file."""
+
+import hashlib
+import itertools
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rollmill.environments.errors import ConfigError
+from rollmill.environments.values import Task
+from rollmill.runtime.text_files import open_text, parse_json, require_decoded
+
+NO_ROW = "{}"
+
+
+class Tasks:
+    """Rows as JSON text, so that each episode parses a copy of its own."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    def rows(self) -> Iterator[str]:
+        return itertools.repeat(NO_ROW, self.count)
+
+    def digest(self, count: int) -> str | None:
+        """Of the first `count` rows."""
+        return None
+
+    def close(self) -> None:
+        pass
+
+
+class TaskFile(Tasks):
+    """Checked whole before the run, and copied aside, so that an edit in mid-run cannot reach it."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(0)
+        self._copy = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `close`
+        try:
+            for row in _read_rows(path):
+                self._copy.write(json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+                self.count += 1
+            if not self.count:
+                raise ConfigError(f"{path}: the file holds no tasks")
+        except BaseException:
+            self.close()
+            raise
+
+    def rows(self) -> Iterator[str]:
+        self._copy.seek(0)
+        return (line[:-1].decode() for line in self._copy)
+
+    def digest(self, count: int) -> str:
+        digest = hashlib.sha256()
+        for row in itertools.islice(self.rows(), count):
+            digest.update(row.encode() + b"\n")
+        return digest.hexdigest()
+
+    def close(self) -> None:
+        self._copy.close()
+
+
+def task_id(task: Task, index: int) -> str:
+    return str(index if task.get("id") is None else task["id"])
+
+
+def _read_rows(path: Path) -> Iterator[Task]:
+    first_use: dict[str, int] = {}
+    with open_text(path) as file:
+        if path.suffix.lower() in (".csv", ".tsv", ".parquet", ".yaml", ".yml", ".gz", ".xlsx"):
+            raise ConfigError(f"{path}: a task file must be JSON Lines, with one JSON object on each line")
+        for number, line in enumerate(file, 1):
+            # A byte-order mark is also left in mid-file by joining files.
+            if not (line := require_decoded(line, path, number).lstrip("\ufeff").strip()):
+                continue
+            try:
+                row = _checked(parse_json(line))
+                name = task_id(row, len(first_use))
+                if first_use.setdefault(name, number) != number:
+                    raise ValueError(f'the id "{name}" is already used on line {first_use[name]}')
+            except json.JSONDecodeError as error:
+                problem = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+                raise ConfigError(f"{path}, line {number}: each line must be one JSON object ({problem})") from None
+            except (ValueError, RecursionError) as error:
+                raise ConfigError(f"{path}, line {number}: {error}") from None
+            yield row
+
+
+def _checked(row: Any) -> Task:
+    if not isinstance(row, dict):
+        raise ValueError(f"each line must be one JSON object, not {json.dumps(row):.40}")
+    if type(row.get("id")) not in (str, int, type(None)):
+        raise ValueError(f"id must be text or a whole number, not {json.dumps(row['id']):.40}")
+    seed = row.get("seed")
+    if type(seed) is float and seed.is_integer() and seed < 2**53:  # as pandas writes a column with gaps
+        seed = row["seed"] = int(seed)
+    if seed is not None and not (type(seed) is int and 0 <= seed < 2**63):
+        raise ValueError(f"seed must be a whole number from 0 to 2**63 - 1, not {json.dumps(seed):.40}")
+    return row

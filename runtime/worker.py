@@ -1,0 +1,203 @@
+"""Plays many episodes at once in one process. An environment actor is a thin shell around this."""
+
+import asyncio
+import contextlib
+from collections import deque
+from dataclasses import dataclass, field
+from time import perf_counter
+
+from rollmill.environments import logs
+from rollmill.environments.errors import RollmillError, explain
+from rollmill.environments.secrets import redact
+from rollmill.policies.ledger import Meter, StopRun, Usage
+from rollmill.policies.registry import make_policy
+from rollmill.runtime.blueprint import Blueprint
+from rollmill.runtime.dataset.codecs import Codecs
+from rollmill.runtime.dataset.rows import RowEncoder
+from rollmill.runtime.episode import Rules
+from rollmill.runtime.graders import Grader
+from rollmill.runtime.plan import Job, Key
+from rollmill.runtime.slot import Slot, Workshop
+from rollmill.runtime.trace import Failure, Trace
+
+_LINGER = 0.25  # how long results may wait for company; a Ray call costs as much as ten CartPole episodes
+_HEARTBEAT = 1.0
+_TICK = 0.1
+_DEFIANCE = 5.0  # how long async code may ignore its cancellation
+_CLOSE_TIMEOUT = 3.0
+_FINISHES_LOGGED_PER_SECOND = 20
+_MOST_LOG_LINES = 10_000
+
+
+@dataclass(slots=True)
+class Report:
+    """What a worker has done since its last report."""
+
+    finished: list[Key] = field(default_factory=list)
+    rows: list[bytes] = field(default_factory=list)
+    """Arrow record batches, without their schema."""
+    failures: list[Failure] = field(default_factory=list)
+    usage: Usage | None = None
+    log_lines: list[str] = field(default_factory=list)
+    stop: str | None = None
+    """Why the run cannot go on."""
+    wants_replacing: bool = False
+    """It is running code that nothing can interrupt."""
+
+
+class Worker:
+    def __init__(self, blueprint: Blueprint, slots: int, run_id: str, name: str, meter: Meter | None = None) -> None:
+        self._log_lines: deque[str] = deque(maxlen=_MOST_LOG_LINES)
+        self._destination = logs.Destination(self._log_lines.append, {"run": run_id, "actor": name})
+        logs.destination.set(self._destination)
+        blueprint.remember_secrets()
+        limits, codecs = blueprint.limits, Codecs.for_spaces(blueprint.traits.spaces)
+        policy = make_policy(blueprint.policy, blueprint.policy_inline)
+        policy.join_run(meter)
+        factory = blueprint.environment.load()
+        self._workshop = Workshop(
+            blueprint,
+            factory,
+            blueprint.environment.bind(factory),
+            policy,
+            [Grader(grader) for grader in blueprint.graders],
+            Rules(codecs, limits.max_steps, limits.episode_timeout, limits.token_limit, max(0.0005, 0.01 / slots)),
+        )
+        self._encoder = RowEncoder(codecs, blueprint.traits.name)
+        self._encoder.encode([])  # Arrow's first use is slow, and no episode should be timed across it
+        self._name, self._capacity = name, slots
+        self._queue: deque[Job] = deque()
+        self._idle: list[Slot] = []
+        self._busy: dict[Slot, asyncio.Task[None]] = {}
+        self._traces: list[Trace] = []
+        self._failures: list[Failure] = []
+        self._low_water = 0
+        self._report_is_due = asyncio.Event()
+        self._watchdog: asyncio.Task[None] | None = None
+        self._stop: str | None = None
+        self._broken: str | None = None
+        self._wants_replacing = False
+        self._next_logged_finish = 0.0
+        logs.log.info("actor_started", slots=slots)
+
+    async def exchange(self, jobs: list[Job]) -> Report:
+        """Take more jobs, and return when they are running low or results have waited long enough."""
+        logs.destination.set(self._destination)
+        self._watchdog = self._watchdog or asyncio.create_task(self._watch())
+        self._queue.extend(jobs if self._stop is None else ())
+        starting = min(len(self._queue), self._capacity - len(self._busy))
+        self._low_water = (len(self._queue) - starting) // 2
+        for _ in range(starting):
+            slot = self._idle.pop() if self._idle else Slot(self._workshop)
+            self._busy[slot] = asyncio.create_task(self._keep_busy(slot))
+        if len(self._queue) - starting > self._low_water:
+            self._report_is_due.clear()
+        for _ in range(int(_HEARTBEAT / _LINGER)):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_LINGER):
+                    await self._report_is_due.wait()
+            if self._traces or self._failures or self._report_is_due.is_set():
+                break
+        if self._broken:
+            raise RollmillError(self._broken)
+        return self._report()
+
+    async def drain(self, grace: float) -> Report:
+        """Start nothing more, give running episodes `grace` seconds, close everything, and report for the last time."""
+        logs.destination.set(self._destination)
+        self._queue.clear()
+        if self._busy:
+            await asyncio.wait(self._busy.values(), timeout=grace)
+        closing = [*self._busy.values(), *(asyncio.create_task(slot.close()) for slot in self._idle)]
+        for task in self._busy.values():
+            task.cancel()
+        if closing:
+            await asyncio.wait(closing, timeout=_CLOSE_TIMEOUT)
+        if self._watchdog:
+            self._watchdog.cancel()
+        await self._workshop.policy.close()
+        return self._report()
+
+    async def _keep_busy(self, slot: Slot) -> None:
+        time_slice = self._workshop.rules.time_slice
+        next_yield = perf_counter() + time_slice
+        try:
+            while self._queue:
+                self._collect(await slot.run(self._queue.popleft()))
+                self._wants_replacing |= slot.left_code_running
+                if len(self._queue) <= self._low_water:
+                    self._report_is_due.set()
+                if perf_counter() > next_yield:
+                    await asyncio.sleep(0)
+                    next_yield = perf_counter() + time_slice
+        except StopRun as stop:
+            self._stop = self._stop or redact(str(stop))
+            self._queue.clear()
+            self._report_is_due.set()
+        except Exception as error:  # a fault of ours; losing the job silently would hang the run
+            self._broken = explain(error)
+        finally:
+            del self._busy[slot]
+            self._idle.append(slot)
+
+    def _collect(self, result: Trace | Failure) -> None:
+        if isinstance(result, Failure):
+            result.actor = self._name
+            self._failures.append(result)
+            return
+        self._traces.append(result)
+        now = perf_counter()
+        if now > self._next_logged_finish:  # a line costs as much as three CartPole steps
+            self._next_logged_finish = max(self._next_logged_finish, now - 1) + 1 / _FINISHES_LOGGED_PER_SECOND
+            logs.log.info(
+                "episode_finished", steps=len(result.rewards), reward=result.total_reward, stop=result.stop_reason
+            )
+
+    def _report(self) -> Report:
+        traces, self._traces = self._traces, []
+        report = Report(failures=self._failures, stop=self._stop, wants_replacing=self._wants_replacing)
+        self._failures = []
+        self._report_is_due.clear()
+        self._encode(traces, report)
+        report.usage = self._workshop.policy.take_usage()
+        report.log_lines = [self._log_lines.popleft() for _ in range(len(self._log_lines))]
+        return report
+
+    def _encode(self, traces: list[Trace], report: Report) -> None:
+        if not traces:
+            return
+        try:
+            report.rows.append(self._encoder.encode(traces).serialize().to_pybytes())
+            report.finished += [trace.job.key for trace in traces]
+        except Exception as error:  # too large for one batch, or one episode cannot be stored
+            if len(traces) == 1:
+                report.failures.append(Failure(traces[0].job, "record", redact(explain(error)), actor=self._name))
+            else:
+                self._encode(traces[: len(traces) // 2], report)
+                self._encode(traces[len(traces) // 2 :], report)
+
+    async def _watch(self) -> None:
+        step_timeout = self._workshop.blueprint.limits.step_timeout
+        cancelled_at: dict[Slot, float] = {}
+        while True:
+            before = perf_counter()
+            await asyncio.sleep(_TICK)
+            now = perf_counter()
+            # If inline code held the loop, the others' results may be ready and merely not yet collected.
+            stall = now - before - _TICK
+            for slot, task in self._busy.items():
+                clock = slot.clock
+                if clock is None or clock.is_paused:
+                    continue
+                if clock.overdue:
+                    if now - cancelled_at[slot] > _DEFIANCE + stall:
+                        self._broken = f"{clock.stage} ran out of time and ignores cancellation"
+                    continue
+                if clock.stage != "policy" and now - clock.since > step_timeout + stall:
+                    clock.overdue = "step"
+                elif clock.stage in ("policy", "step") and now > clock.deadline + stall:
+                    clock.overdue = "episode"
+                else:
+                    continue
+                cancelled_at[slot] = now
+                task.cancel()

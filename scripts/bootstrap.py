@@ -1,0 +1,44 @@
+"""Makes .venv in the checkout and installs rollmill into it, unless that is up to date. Needs only Python 3.11+.
+
+Usage: python3 scripts/bootstrap.py [--dev]
+"""
+
+import hashlib
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
+LAYERS = ("app", "actors", "runtime", "policies", "environments")
+
+
+def fingerprint() -> str:
+    """The install is a tree of links to the source files, so it follows edits but not new files."""
+    files = sorted(str(path) for layer in LAYERS for path in (ROOT / layer).rglob("*.py"))
+    pins = (ROOT / "pyproject.toml").read_text() + (ROOT / "constraints.txt").read_text()
+    return hashlib.sha256((pins + "".join(files)).encode()).hexdigest()
+
+
+def main() -> None:
+    if sys.version_info < (3, 11):  # noqa: UP036 - this script is what an older Python meets first
+        sys.exit(f"rollmill needs Python 3.11 or newer, and this is {sys.version.split()[0]}. Set PYTHON to another.")
+    extras = "[dev]" if "--dev" in sys.argv else ""
+    stamp, wanted = VENV / "rollmill.stamp", fingerprint()
+    is_linked = any(ROOT.glob("build/__editable__*"))
+    if is_linked and stamp.exists() and stamp.read_text() in (wanted + extras, wanted + "[dev]"):
+        return
+    print(f"Installing rollmill{extras} into {VENV}", file=sys.stderr, flush=True)
+    if not (VENV / "bin" / "pip").exists() and subprocess.run([sys.executable, "-m", "venv", VENV]).returncode:
+        sys.exit("Python could not make a virtual environment. On Debian and Ubuntu: apt install python3-venv")
+    pip = [str(VENV / "bin" / "python"), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    # The pins are those that CI tests, on Python 3.11. A newer Python may have no wheels for them.
+    pins = ["--constraint", "constraints.txt"] if sys.version_info < (3, 14) else []
+    editable = ["--config-settings", "editable_mode=strict", "--editable", f".{extras}"]
+    if subprocess.run([*pip, *pins, *editable], cwd=ROOT, stdout=sys.stderr).returncode:
+        sys.exit("The install failed; pip's message is above.")
+    stamp.write_text(wanted + extras)
+
+
+if __name__ == "__main__":
+    main()
