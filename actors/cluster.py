@@ -16,6 +16,7 @@ from rollmill.environments.lanes import Lane
 # Ray's processes are told to die with the thread that started them, so that thread must last. It also puts starts
 # and stops in order, and keeps Ray from replacing the main thread's signal handlers.
 _lane = Lane()
+_ending = contextlib.ExitStack()
 _users: set[object] = set()
 _started: str | None = None  # the address that we connected to, unless the caller did
 
@@ -35,12 +36,12 @@ def _enter(user: object, address: str) -> bool:
     if not ray.is_initialized():
         if address == "local":
             try:
-                embedded.start()
+                _ending.enter_context(embedded.running())
             except Exception as error:
-                ray.shutdown()
                 raise RollmillError(f"Ray failed to start: {explain(error)}") from error
         else:
             _join(address)
+            _ending.callback(ray.shutdown)
         _started = address
     _users.add(user)
     return _started == "local"
@@ -64,4 +65,4 @@ def _leave(user: object) -> None:
     _users.discard(user)
     if _started and not _users:
         _started = None
-        ray.shutdown(wait_for_processes=True)
+        _ending.close()

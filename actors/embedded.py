@@ -7,12 +7,14 @@ tests/actors/test_embedded.py fails when a new Ray moves them.
 import contextlib
 import logging
 import os
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from typing import Any
 
+import psutil
 import ray
-from ray._private import node, ray_constants
+from ray._private import node, ray_constants, worker
 from ray._private.utils import get_num_cpus
 
 # A Unix socket's path holds 103 bytes on macOS and 107 on Linux, and Ray adds up to 72 to the temporary folder's.
@@ -61,7 +63,18 @@ def usable_cpus() -> int:
     return max(1, min(quota, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else quota)
 
 
-def start() -> None:
+@contextlib.contextmanager
+def running() -> Iterator[None]:
+    try:
+        _start()
+        with _agents_tied_to_this_process():
+            yield
+            ray.shutdown(wait_for_processes=True)
+    finally:
+        ray.shutdown()
+
+
+def _start() -> None:
     folder = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     if len(os.fsencode(folder)) > _LONGEST_TEMPORARY_PATH:
         folder = "/tmp"
@@ -73,3 +86,23 @@ def start() -> None:
             logging_level=logging.ERROR,
             _temp_dir=os.path.join(folder, "ray"),
         )
+
+
+@contextlib.contextmanager
+def _agents_tied_to_this_process() -> Iterator[None]:
+    """If this process is killed, Ray's two agents would spend a minute trying to report it to their dead server."""
+    assert worker._global_node
+    raylet = psutil.Process(worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process.pid)
+    agents = []
+    for child in raylet.children():
+        with contextlib.suppress(psutil.Error):
+            if "agent" in " ".join(child.cmdline()[:3]).lower():
+                agents.append(str(child.pid))
+    # The pipe closes only when this process dies.
+    command = ["/bin/sh", "-c", 'read line; kill -9 "$@"', "sh", *agents]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True) as guard:
+        try:
+            yield
+        finally:
+            guard.kill()

@@ -69,7 +69,7 @@ class RemoteEnvironment(AsyncEnvironment):
                 return await getattr(self._actor, method).remote(*args)
         except ray.exceptions.RayTaskError as error:
             cause: BaseException = error.cause
-            cause.add_note(f"In the environment's actor:\n{error.traceback_str}")
+            cause.add_note(f"In the environment's actor:\n{error}")
             raise cause from None
         except ray.exceptions.RayError as error:
             self._end(f"its actor was lost: {cause_of(error)}")

@@ -40,6 +40,7 @@ def locate(error: BaseException) -> str:
 def suggest(name: str, known: Iterable[str]) -> str:
     """The sentence that follows `unknown name`: the near miss if there is one, and the choices."""
     choices = sorted(known)
-    near = difflib.get_close_matches(name.lower(), choices, n=1)
-    hint = f'Did you mean "{near[0]}"? ' if near else ""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    near = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    hint = f'Did you mean "{by_lower_case[near[0]]}"? ' if near else ""
     return f"{hint}Known: {', '.join(choices) or 'none'}."

@@ -1,5 +1,6 @@
 """Plain functions as an environment: the task's prompt is the question, and `finish` gives the answer."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ from rollmill.environments.actions import Declaration, action, dispatch
 from rollmill.environments.base import AsyncEnvironment
 from rollmill.environments.errors import InvalidAction, explain
 from rollmill.environments.hosting import Host
-from rollmill.environments.values import Observation, Task
+from rollmill.environments.values import Action, Observation, Task
 
 
 class Toolbox(AsyncEnvironment):
@@ -23,12 +24,20 @@ class Toolbox(AsyncEnvironment):
         return Observation((task or {}).get("prompt", ""))
 
     @action
-    def finish(self, answer: Any) -> Observation:
+    def finish(self, answer: str) -> Observation:
         """Give the final answer, and end."""
-        self.answer = str(answer)
+        self.answer = answer
         return Observation("Finished.", done=True)
 
     async def step(self, action: Any) -> Observation:
+        if (
+            isinstance(action, Action)
+            and action.name == "finish"
+            and not isinstance(action.parameters.get("answer"), str)
+        ):
+            # A query may well ask for a number or a JSON object.
+            answer = action.parameters.get("answer", action.parameters)
+            return self.finish(json.dumps(answer, ensure_ascii=False) if action.parameters else "")
         declaration, arguments = dispatch(self._declarations, action)
         if declaration.name == "finish":
             return self.finish(**arguments)

@@ -32,7 +32,7 @@ def show(value: Any, pictures: list[Any]) -> str:
         return f"[{', '.join(show(item, pictures) for item in value)}]"
     if isinstance(value, tuple | list):
         items = ", ".join(_nested(item, pictures) for item in value)
-        return f"({items})" if isinstance(value, tuple) else f"[{items}]"
+        return f"({items}{',' * (len(value) == 1)})" if isinstance(value, tuple) else f"[{items}]"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {_nested(item, pictures)}" for key, item in value.items()) + "}"
     return str(value)

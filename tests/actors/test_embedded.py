@@ -1,0 +1,125 @@
+"""A whole `rollmill run` in a process of its own, with its own Ray."""
+
+import contextlib
+import inspect
+import ipaddress
+import json
+import os
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+from ray._private import node
+
+import rollmill
+from rollmill.actors import embedded
+from support.tools import ROLLMILL, cli, log_events, wait_until, world, write_tasks
+
+
+def test_the_private_names_that_are_patched_still_do_what_they_did():
+    assert all(hasattr(owner, name) for owner, name, _ in embedded.PATCHES)
+    assert "self.start_api_server(" in inspect.getsource(node.Node.start_head_processes)
+
+
+def test_the_patches_end_with_the_start(ray_instance):
+    assert all(getattr(owner, name) is not value for owner, name, value in embedded.PATCHES[:2])
+    assert "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER" not in os.environ
+
+
+def unroutable_attempts():
+    """Where loopback is the only network, the kernel counts each attempt to go elsewhere, from any language."""
+    names, values = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])
+    six = Path("/proc/net/snmp6").read_text().split() if Path("/proc/net/snmp6").exists() else ["Ip6OutNoRoutes", "0"]
+    return int(values[names.index("OutNoRoutes")]), int(six[six.index("Ip6OutNoRoutes") + 1])
+
+
+class GatedRun:
+    """Seven episodes finish at once, and the eighth waits for `gate`."""
+
+    def __init__(self, folder):
+        self.gate, self.output, self.config = folder / "gate", folder / "run", folder / "run.json"
+        tasks = write_tasks(folder, [{}] * 7 + [{"waits": True}])
+        environment = world("Gate", file="gate")
+        config = {"environment": environment, "policy": world("say_go"), "tasks": tasks.name, "output": "run"}
+        self.config.write_text(json.dumps(config | {"resources": {"actors": 1}}))
+
+    @contextlib.contextmanager
+    def started(self, **variables):
+        variables = os.environ | variables
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen([ROLLMILL, "run", self.config], env=variables, start_new_session=True, **pipes) as run:
+            try:
+                wait_until(lambda: run.poll() is not None or self.finished() == 7)
+                assert run.poll() is None, run.communicate()
+                self.family = [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]
+                yield run
+            finally:
+                run.kill()
+
+    def finished(self):
+        with contextlib.suppress(OSError, ValueError):
+            return sum(event["event"] == "episode_finished" for event in log_events(self.output))
+
+    def survivors(self):
+        def is_alive(process):
+            with contextlib.suppress(psutil.Error):
+                return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+        return list(filter(is_alive, self.family))
+
+
+def test_ray_stays_on_loopback_leaves_no_process_and_survives_a_long_temporary_path(tmp_path):
+    gated, long_path = GatedRun(tmp_path), tmp_path / ("long" * 30)
+    long_path.mkdir()
+    with gated.started(TMPDIR=str(long_path)) as run:
+        sockets = [connection for process in gated.survivors() for connection in process.net_connections()]
+        gated.gate.touch()
+        assert run.wait(60) == 0
+        assert gated.survivors() == []
+    assert len(gated.family) > 3 and sum(s.status == psutil.CONN_LISTEN for s in sockets) > 3
+    addresses = {
+        ipaddress.ip_address(end.ip.removeprefix("::ffff:")) for s in sockets for end in (s.laddr, s.raddr) if end
+    }
+    assert all(address.is_loopback for address in addresses)
+
+
+def test_a_run_tries_no_address_beyond_loopback(tmp_path):
+    if not Path("/proc/net/route").exists() or len(Path("/proc/net/route").read_text().splitlines()) > 1:
+        pytest.skip("needs a network namespace with loopback alone; run scripts/test")
+    gated, before = GatedRun(tmp_path), unroutable_attempts()
+    gated.gate.touch()
+    assert cli("run", gated.config).returncode == 0
+    assert unroutable_attempts() == before
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_saves_what_has_finished(tmp_path, number, code):
+    gated = GatedRun(tmp_path)
+    with gated.started() as run:
+        os.killpg(run.pid, number)
+        output, messages = run.communicate(timeout=60)
+    assert (run.returncode, gated.survivors()) == (code, [])
+    assert "7 of 8" in output and "Traceback" not in messages and "***" not in messages
+    assert len(list(rollmill.load(gated.output))) == 7
+
+
+def test_a_second_run_is_refused_and_a_killed_one_leaves_nothing_in_the_way(tmp_path):
+    gated = GatedRun(tmp_path)
+    with gated.started() as run:
+        second = cli("run", gated.config)
+        assert (second.returncode, "another run is writing" in second.stderr) == (2, True)
+        run.kill()
+    wait_until(lambda: not gated.survivors(), 30)
+    gated.gate.touch()
+    assert cli("run", gated.config).returncode == 0
+    assert sorted(episode.task_index for episode in rollmill.load(gated.output)) == list(range(8))
+
+
+def test_a_cluster_that_is_not_there_is_bad_input(tmp_path):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        result = cli("run", GatedRun(tmp_path).config, RAY_ADDRESS=f"127.0.0.1:{unused.getsockname()[1]}")
+    assert (result.returncode, "cannot join the Ray cluster" in result.stderr) == (2, True)

@@ -1,0 +1,96 @@
+import contextlib
+import importlib.util
+import os
+import subprocess
+import urllib.request
+
+import hypothesis
+import pytest
+
+import rollmill
+from rollmill.environments import secrets
+from rollmill.environments.lanes import run_blocking
+from support.mock_model import MockModel
+from support.tools import ROOT, free_port, wait_until
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("seeded")
+
+for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "ROLLMILL_MODEL", "RAY_ADDRESS", "ANTHROPIC_API_KEY"):
+    os.environ.pop(name, None)
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "AWS_EC2_METADATA_DISABLED": "true"}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI") == "true":
+        report.outcome, report.longrepr = "failed", f"nothing may be skipped in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def forget_secrets(monkeypatch):
+    monkeypatch.setattr(secrets, "_in_data", [])
+    monkeypatch.setattr(secrets, "_in_errors", [])
+
+
+@pytest.fixture(scope="session")
+def ray_instance():
+    """One embedded Ray for all tests in this process."""
+    from rollmill.actors.cluster import connected
+
+    session = connected()
+    run_blocking(lambda _: session.__aenter__())
+    yield
+    run_blocking(lambda _: session.__aexit__(None, None, None))
+
+
+@pytest.fixture
+def collect(ray_instance, tmp_path):
+    """Runs a config on Ray, and returns the summary and the episodes in the plan's order."""
+
+    def collect(environment, policy="random", output="run", actors=1, concurrency=None, **keys):
+        resources = {"actors": actors, "concurrency": concurrency, **keys.pop("resources", {})}
+        config = {"environment": environment, "policy": policy, "output": tmp_path / output, "resources": resources}
+        summary = rollmill.run(config | keys)
+        return summary, sorted(rollmill.load(summary.output), key=lambda e: (e.task_index, e.sample))
+
+    return collect
+
+
+@pytest.fixture
+def mock_models():
+    with contextlib.ExitStack() as stack:
+        yield lambda **settings: stack.enter_context(MockModel(**settings))
+
+
+@pytest.fixture
+def model(mock_models):
+    return mock_models()
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """The base URL of a real llama.cpp server with SmolLM2-135M-Instruct, and 1,024 tokens for each slot."""
+    spec = importlib.util.spec_from_file_location("model_server", ROOT / "scripts" / "model_server.py")
+    script = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(script)
+    if not script.is_set_up():
+        pytest.skip("the model server is not set up; run scripts/model-server --setup-only")
+    port = free_port()
+
+    def is_healthy():
+        assert server.poll() is None, (folder / "log").read_text()
+        with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5):
+            return True
+
+    folder = tmp_path_factory.mktemp("llama")
+    # One thread: llama.cpp's threads spin, and crawl when they share a small machine with Ray.
+    command = [*script.command(port, slots=4, context=1024), "--threads", "1"]
+    with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
+        try:
+            wait_until(is_healthy, 60)
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            server.kill()

@@ -1,0 +1,136 @@
+"""The real scheduler against simulated workers."""
+
+import asyncio
+import random
+from collections import Counter
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollmill.runtime.backlog import Backlog
+from rollmill.runtime.config import Limits
+from rollmill.runtime.plan import Plan
+from rollmill.runtime.scheduler import Scheduler, WorkerLost
+from rollmill.runtime.tasks import Tasks
+from rollmill.runtime.trace import Failure
+from rollmill.runtime.worker import Report
+
+
+class Simulation:
+    """The pool and the receiver. Tasks in `raising` fail, those in `lethal` kill their worker."""
+
+    def __init__(self, seed=0, raising=(), lethal=(), accidents=0):
+        self.random, self.raising, self.lethal, self.accidents = random.Random(seed), raising, lethal, accidents
+        self.written, self.failures, self.workers = Counter(), [], []
+
+    @property
+    def episodes(self):
+        return len(self.written)
+
+    async def receive(self, report):
+        self.written.update(report.finished)
+        self.failures += report.failures
+
+    async def start(self, slots):
+        await asyncio.sleep(0)
+        self.workers.append(SimulatedWorker(self, slots))
+        return self.workers[-1]
+
+    def needs(self):
+        return "1 unobtainium"
+
+    async def run(self, tasks, group_size=1, slots=(4,), start_timeout=60, **limits):
+        plan = Plan(Tasks(tasks), group_size)
+        self.backlog = Backlog(plan.missing(), plan.size, Limits(**limits).attempts)
+        self.scheduler = Scheduler(self.backlog, self, self, list(slots), Limits(**limits), start_timeout)
+        async with asyncio.timeout(60):
+            await self.scheduler.run()
+        assert all(worker.is_dead for worker in self.workers)
+        return self
+
+
+class SimulatedWorker:
+    name = "simulated"
+
+    def __init__(self, world, slots):
+        self.world, self.slots, self.jobs, self.is_dead, self.played = world, slots, [], False, 0
+
+    async def exchange(self, jobs):
+        world, report = self.world, Report()
+        self.jobs += jobs
+        await asyncio.sleep(0)
+        if world.accidents and len(self.jobs) > 1 and world.random.random() < 0.2:
+            world.accidents -= 1
+            raise WorkerLost("an accident")
+        for _ in range(world.random.randint(0, len(self.jobs))):
+            job = self.jobs.pop(world.random.randrange(min(self.slots, len(self.jobs))))
+            self.played += 1
+            if job.key[1] in world.lethal:
+                raise WorkerLost("a segfault")
+            if job.key[1] in world.raising:
+                report.failures.append(Failure(job, "step", "broken"))
+            else:
+                report.finished.append(job.key)
+        return report
+
+    async def drain(self, grace):
+        return Report()
+
+    def kill(self):
+        self.is_dead = True
+
+
+@given(
+    seed=st.integers(),
+    tasks=st.integers(1, 120),
+    group_size=st.integers(1, 3),
+    slots=st.lists(st.integers(1, 9), min_size=1, max_size=5),
+    raising=st.sets(st.integers(0, 120), max_size=5),
+    lethal=st.sets(st.integers(0, 120), max_size=3),
+    accidents=st.integers(0, 5),
+)
+def test_each_episode_is_written_once_and_only_the_guilty_spend_attempts(
+    seed, tasks, group_size, slots, raising, lethal, accidents
+):
+    world = asyncio.run(Simulation(seed, raising, lethal, accidents).run(tasks, group_size, slots))
+    keys = [(0, task, sample) for task in range(tasks) for sample in range(group_size)]
+    guilty = [key for key in keys if key[1] in raising | lethal]
+    assert world.written == Counter(key for key in keys if key not in guilty)
+    assert sorted((f.job.key, f.job.attempt) for f in world.failures) == [(key, n) for key in guilty for n in (1, 2, 3)]
+    assert (world.backlog.failed, world.scheduler.stopped) == (len(guilty), None)
+
+
+async def test_a_few_episodes_are_shared_among_all_workers():
+    world = await Simulation().run(8, slots=[16] * 4)
+    assert all(worker.played for worker in world.workers)
+
+
+async def test_a_run_that_mostly_fails_stops_early_unless_told_otherwise():
+    raising = {task for task in range(20_000) if task % 10}
+    world = await Simulation(raising=raising).run(20_000)
+    assert "max_failure_rate" in world.scheduler.stopped
+    assert world.backlog.failed < 2_000
+    world = await Simulation(raising=raising).run(500, max_failure_rate=1)
+    assert (world.scheduler.stopped, world.episodes) == (None, 50)
+
+
+async def test_workers_that_never_start_end_the_run_with_what_they_need():
+    world = Simulation()
+    world.start = lambda slots: asyncio.Event().wait()
+    assert "each needs 1 unobtainium" in (await world.run(5, start_timeout=0.1)).scheduler.stopped
+
+
+async def test_workers_that_fail_to_start_end_the_run_with_the_cause():
+    async def fail(slots):
+        raise WorkerLost("No module named 'mine'")
+
+    world = Simulation()
+    world.start = fail
+    assert "No module named 'mine'" in (await world.run(5)).scheduler.stopped
+
+
+async def test_the_workers_that_fit_finish_the_run():
+    world = Simulation()
+    start = world.start
+    world.start = lambda slots: start(slots) if slots == 2 else asyncio.Event().wait()
+    assert (await world.run(40, slots=[2, 3, 3])).episodes == 40
