@@ -62,6 +62,7 @@ class EnvironmentActor:
         except Exception as error:
             return redact(explain(error))
         gc.freeze()  # the collector need not walk the imported modules again and again
+        gc.set_threshold(10_000)  # nor an episode's steps while they are piling up
         return None
 
     async def exchange(self, jobs: list[Job]) -> Report:

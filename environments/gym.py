@@ -11,6 +11,8 @@ from rollmill.environments.base import Environment
 from rollmill.environments.errors import ConfigError, InvalidAction
 from rollmill.environments.values import Description, Observation, Task
 
+_MOST_MEMBERS_LISTED = 256
+
 
 def make(id: str, **settings: Any) -> "GymnasiumEnvironment":
     """A registered Gymnasium environment. The settings go to `gymnasium.make`."""
@@ -45,8 +47,10 @@ class GymnasiumEnvironment(Environment):
         self.reusable = bool(getattr(env.unwrapped, "reusable", False))
         self._description = super().describe()
         space = self.action_space
-        # `Discrete.contains` costs a third of a CartPole step.
-        self._integers = range(space.start, space.start + space.n) if isinstance(space, spaces.Discrete) else range(0)
+        # `Discrete.contains` costs a third of a CartPole step, and more for a Python integer than for its own type.
+        self._members: dict[int, Any] = {}
+        if isinstance(space, spaces.Discrete) and space.n <= _MOST_MEMBERS_LISTED:
+            self._members = {int(member): member for member in space.start + np.arange(space.n, dtype=space.dtype)}
 
     def describe(self) -> Description:
         return self._description
@@ -56,9 +60,10 @@ class GymnasiumEnvironment(Environment):
         return Observation(data, metadata=info)
 
     def step(self, action: Any) -> Observation:
-        if type(action) is not int or action not in self._integers:
-            action = self._checked(action)
+        action = self._members[action] if type(action) is int and action in self._members else self._checked(action)
         data, reward, terminated, truncated, info = self.env.step(action)
+        if not (terminated or truncated or info):  # the usual step, for which keyword arguments cost a twentieth
+            return Observation(data, reward)  # type: ignore[arg-type]
         return Observation(data, reward, terminated=terminated, truncated=truncated, metadata=info)  # type: ignore[arg-type]
 
     def _checked(self, action: Any) -> Any:

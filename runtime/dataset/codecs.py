@@ -128,7 +128,7 @@ class _Array(_Typed):
         self.type = pa.list_(element, self._size) if shape else element
 
     def freeze(self, value: Any, flags: set[str]) -> bytes:
-        if type(value) is np.ndarray and value.dtype == self._dtype and value.shape == self._shape:
+        if type(value) is np.ndarray and value.dtype is self._dtype and value.shape == self._shape:
             return value.tobytes()
         return bytes(_cast(value, self._dtype, self._shape, flags).tobytes())
 
