@@ -67,6 +67,7 @@ def summary_text(summary: "RunSummary") -> str:
             ("ungraded", summary.ungraded and f"{summary.ungraded:,}"),
             ("steps", f"{summary.steps:,}"),
             ("mean reward", number(summary.mean_reward)),
+            ("stop reasons", _counts(summary.stop_reasons)),
             ("flags", _counts(summary.flags)),
             ("tokens", summary.tokens and f"{summary.tokens:,}"),
             ("cost", summary.cost and number(summary.cost)),

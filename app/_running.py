@@ -159,6 +159,7 @@ class _Run:
             ungraded=totals.episodes - totals.graded,
             steps=totals.steps,
             mean_reward=totals.mean_reward,
+            stop_reasons=dict(totals.stop_reasons.most_common()),
             flags=dict(totals.flags.most_common()),
             tokens=usage.tokens,
             cost=usage.cost,

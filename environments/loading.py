@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
+import sysconfig
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
@@ -68,7 +69,8 @@ class Recipe:
             return self.base / Path(value).expanduser()
         if list[Path] in options and isinstance(value, list):
             return [self.base / Path(item).expanduser() for item in value]
-        if isinstance(value, str) and set(options) <= {int, float, bool, type(None)}:
+        is_misspelt = isinstance(value, str) or (type(value) is float and float not in options)
+        if is_misspelt and set(options) <= {int, float, bool, type(None)}:
             try:
                 return msgspec.convert(value, hint, strict=False)
             except (msgspec.ValidationError, TypeError):
@@ -102,9 +104,12 @@ def name_of(target: Target) -> str:
     return f"{named.__module__}:{named.__qualname__}"
 
 
-def make_importable(folder: Path) -> None:
+def make_importable(folder: Path | str) -> None:
+    """Ahead of installed packages, as for a script; but behind the standard library, which a `queue.py` would break."""
     if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
+        library = sysconfig.get_path("stdlib")
+        behind = [at for at, entry in enumerate(sys.path, 1) if entry.startswith(library) and "-packages" not in entry]
+        sys.path.insert(max(behind, default=0), str(folder))
         importlib.invalidate_caches()
 
 

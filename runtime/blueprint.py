@@ -36,7 +36,8 @@ class Surroundings:
         return cls(path, {name: os.environ[name] for name in names if name in os.environ})
 
     def adopt(self) -> None:
-        sys.path += [entry for entry in self.search_path if entry not in sys.path]
+        for entry in reversed(self.search_path):
+            make_importable(entry)
         for name, value in self.variables.items():
             os.environ.setdefault(name, value)  # a node's own value wins
 

@@ -45,6 +45,8 @@ async def play(
         trace.transcript = player.transcript
         unseen = await _take_steps(environment, player, observation, trace, rules, clock)
     except EndEpisode as end:
+        if clock.stage != "policy":  # an environment's own model overflowed, which is a failure like any other
+            raise
         trace.cut(end.reason, end.detail)
     except asyncio.CancelledError:
         if not clock.forgive("episode"):

@@ -21,6 +21,7 @@ class RunSummary:
     steps: int
     mean_reward: float | None
     """Over the graded episodes."""
+    stop_reasons: dict[str, int]
     flags: dict[str, int]
     tokens: int
     """All that the run has spent, on unfinished episodes too."""

@@ -94,7 +94,8 @@ def _checked(row: Any) -> Task:
     if type(row.get("id")) not in (str, int, type(None)):
         raise ValueError(f"id must be text or a whole number, not {json.dumps(row['id']):.40}")
     seed = row.get("seed")
-    if type(seed) is float and seed.is_integer() and seed < 2**53:  # as pandas writes a column with gaps
+    # As pandas writes a column with gaps, and as a converted spreadsheet has it.
+    if (type(seed) is float and seed.is_integer() and seed < 2**53) or (type(seed) is str and seed.isdecimal()):
         seed = row["seed"] = int(seed)
     if seed is not None and not (type(seed) is int and 0 <= seed < 2**63):
         raise ValueError(f"seed must be a whole number from 0 to 2**63 - 1, not {json.dumps(seed):.40}")

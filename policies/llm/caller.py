@@ -82,8 +82,6 @@ class Caller:
                         raise EndEpisode("context_length", str(fault))
                     request.uncapped = True  # the server then takes what room is left, which is less than the cap
                     continue
-                if fault.kind is Kind.UNPARSED:
-                    return _unparsed_turn(fault, request)
                 if fault.kind is Kind.SILENT:
                     timeout *= 2  # it may only be a long generation
                 glitches += fault.kind in (Kind.GLITCH, Kind.SILENT)
@@ -126,7 +124,7 @@ class Caller:
                 reply = await self.send(endpoint, request, timeout)
             except Fault as fault:
                 request.clock.refund(monotonic() - sent)
-                if fault.kind in (Kind.OVERFLOW, Kind.UNPARSED, Kind.REFUSED, Kind.QUOTA):
+                if fault.kind in (Kind.OVERFLOW, Kind.REFUSED, Kind.QUOTA):
                     self.fleet.succeeded(endpoint)  # it is in good health
                 else:
                     self.fleet.failed(endpoint, request.route, fault, sent)
@@ -173,6 +171,9 @@ class Caller:
         except Fault as fault:
             if fault.kind is Kind.REFUSED and self._adapt(payload, str(fault)):
                 return await self.send(endpoint, request, timeout)
+            if fault.kind is Kind.UNPARSED:
+                flags = {"unparsed_by_server", "token_gap"} if kind else {"unparsed_by_server"}
+                return Reply(_quoted_turn(fault), seed=seed, latency=monotonic() - sent, flags=flags)
             raise
         reply = read_reply(body, cap)
         reply.latency, reply.seed = monotonic() - sent, seed
@@ -232,8 +233,7 @@ def _estimate_prompt(request: Request) -> int:
     return characters // _CHARACTERS_PER_TOKEN + images * _ASSUMED_IMAGE
 
 
-def _unparsed_turn(fault: Fault, request: Request) -> Reply:
+def _quoted_turn(fault: Fault) -> Message:
     """The server kept the generation back. Its message may quote a part, which is all there is to record."""
     quoted = re.search(r"at pos \d+: (.*)", str(fault), re.S)
-    message = {"role": "assistant", "content": quoted[1] if quoted else ""}
-    return Reply(message, seed=request.seed, flags={"unparsed_by_server"})
+    return {"role": "assistant", "content": quoted[1] if quoted else ""}

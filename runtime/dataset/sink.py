@@ -20,7 +20,7 @@ from rollmill.runtime.plan import Plan
 
 _SHARD_BYTES = 64 * 2**20  # in memory; at most twice this is held
 _ROW_GROUP_BYTES = 8 * 2**20
-_COUNTED = ["task_index", "sample", "steps", "total_reward", "attempts", "flags"]
+_COUNTED = ["task_index", "sample", "steps", "total_reward", "attempts", "flags", "stop_reason"]
 
 
 @dataclass(slots=True)
@@ -31,6 +31,7 @@ class Totals:
     reward: float = 0.0
     retried: int = 0
     flags: Counter[str] = field(default_factory=Counter)
+    stop_reasons: Counter[str] = field(default_factory=Counter)
 
     @property
     def mean_reward(self) -> float | None:
@@ -43,6 +44,7 @@ class Totals:
         self.reward += pc.sum(batch["total_reward"]).as_py() or 0.0
         self.retried += int((batch["attempts"].to_numpy() > 1).sum())
         self.flags.update(batch["flags"].flatten().to_pylist())
+        self.stop_reasons.update({n["values"]: n["counts"] for n in batch["stop_reason"].value_counts().to_pylist()})
 
 
 def count_written(folder: RunFolder, plan: Plan) -> Totals:

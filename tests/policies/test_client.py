@@ -100,6 +100,16 @@ def test_where_only_the_cap_overflows_the_room_that_is_left_is_used(model, messa
     assert (episode.actions, episode.flags, episode.stop_reason) == (["1"], ["max_tokens_lowered"], "context_length")
 
 
+def test_an_overflow_inside_an_environment_is_a_failure_and_not_a_cut(model):
+    class Customer(Counter):
+        def step(self, action):
+            return rollmill.Observation(client(model).complete(action))
+
+    model.says(refusal(**OVERFLOWS["openai"]))
+    with pytest.raises(RollmillError, match="Too long"):
+        rollout(Customer(), lambda _: "hello")
+
+
 def test_fields_that_a_server_wants_otherwise_are_adapted_once(model):
     model.says(
         refusal(400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."),
