@@ -14,10 +14,11 @@ from rollmill.environments.errors import explain
 from rollmill.environments.hosting import Host, HostedEnvironment
 from rollmill.environments.lanes import Lane
 from rollmill.environments.loading import Recipe
-from rollmill.environments.randomness import RandomStream
+from rollmill.environments.randomness import RandomStream, follow_tasks_and_threads
 from rollmill.environments.secrets import redact
 from rollmill.runtime.blueprint import Surroundings
 from rollmill.runtime.plan import Job
+from rollmill.runtime.scheduler import WorkerLost
 from rollmill.runtime.worker import Report, Worker
 
 
@@ -57,6 +58,7 @@ class EnvironmentActor:
     async def start_worker(self, parcel: bytes, slots: int, run_id: str, name: str, ledger: Any) -> str | None:
         """Returns what went wrong, if anything did."""
         logs.capture_structlog()
+        follow_tasks_and_threads(asyncio.get_running_loop())
         try:
             self._worker = Worker(unpack(parcel), slots, run_id, name, None if ledger is None else RemoteMeter(ledger))
         except Exception as error:
@@ -72,7 +74,19 @@ class EnvironmentActor:
         return await self._worker.drain(grace)
 
 
+def require_ray() -> None:
+    """Before a call that may come after a shutdown: Ray would start itself again, and not on loopback alone."""
+    if not ray.is_initialized():
+        raise WorkerLost("Ray has been shut down")
+
+
+def kill(actor: Any) -> None:
+    if ray.is_initialized():
+        ray.kill(actor)
+
+
 def launch(surroundings: Surroundings, **options: Any) -> Any:
+    require_ray()
     return ray.remote(EnvironmentActor).options(**options).remote(surroundings)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 
-from rollmill.actors.environment_actor import cause_of, launch
+from rollmill.actors.environment_actor import cause_of, kill, launch, require_ray
 from rollmill.actors.meter import launch_ledger
 from rollmill.environments.errors import ConfigError
 from rollmill.policies.ledger import Allowance, Usage
@@ -27,6 +27,7 @@ class ActorWorker:
         self.actor, self.name = actor, name
 
     async def call(self, method: str, *args: Any) -> Any:
+        require_ray()
         try:
             return await getattr(self.actor, method).remote(*args)
         except ray.exceptions.RayError as error:
@@ -41,7 +42,7 @@ class ActorWorker:
         return report
 
     def kill(self) -> None:
-        ray.kill(self.actor)
+        kill(self.actor)
 
 
 class ActorPool:
@@ -60,7 +61,7 @@ class ActorPool:
         self._options = {"num_cpus": cpus, "num_gpus": resources.gpus, "resources": resources.custom}
 
     def needs(self) -> str:
-        free = ray.available_resources()
+        free = ray.available_resources() if ray.is_initialized() else {}
         listed = [f"{amount:g} {name} ({free.get(name, 0):g} free)" for name, amount in self._needs.items() if amount]
         return ", ".join(listed) or "only a worker process"
 
@@ -89,4 +90,4 @@ class ActorPool:
 
     def close(self) -> None:
         if self._ledger is not None:
-            ray.kill(self._ledger)
+            kill(self._ledger)

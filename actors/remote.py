@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from rollmill.actors.cluster import connected
-from rollmill.actors.environment_actor import cause_of, launch
+from rollmill.actors.environment_actor import cause_of, kill, launch, require_ray
 from rollmill.actors.parcels import pack, pack_with_code, unpack
 from rollmill.environments import variables
 from rollmill.environments.base import AsyncEnvironment
@@ -58,11 +58,12 @@ class RemoteEnvironment(AsyncEnvironment):
 
     def _end(self, reason: str) -> None:
         self._gone = self._gone or reason
-        ray.kill(self._actor)
+        kill(self._actor)
 
     async def _call(self, method: str, *args: Any, extra_time: float = 0.0) -> Any:
         if self._gone:
             raise RollmillError(f"the environment cannot be used: {self._gone}")
+        require_ray()
         deadline = asyncio.timeout(self._step_timeout + extra_time)
         try:
             async with deadline:

@@ -22,7 +22,7 @@ from rollmill.policies.llm.caller import Request
 from rollmill.policies.llm.client import ModelClient
 from rollmill.policies.llm.player import LLMPlayer
 from rollmill.policies.llm.replies import Reply
-from rollmill.policies.llm.settings import PlaySettings
+from rollmill.policies.llm.settings import ClientSettings, PlaySettings
 from rollmill.policies.transcript import Message
 from rollmill.runtime import seeds
 from rollmill.runtime.rollouts import Rollout
@@ -35,6 +35,8 @@ class _AnyModel:
     """A model's name, a client, or a callable from messages to text, as a player's model."""
 
     def __init__(self, model: ModelLike, **client_settings: Any) -> None:
+        if client_settings and not (model is None or isinstance(model, str)):
+            raise ConfigError(f"{min(client_settings)} can only be given with a model's name")
         self._model = ModelClient(model, **client_settings) if model is None or isinstance(model, str) else model
         self.lane: Lane | None = None
 
@@ -64,8 +66,11 @@ class GymnasiumAgent:
         self.model, self.env = model, env
         self._description = GymnasiumEnvironment(env).describe()
         self.docs = self._description.instructions
-        self._model = _AnyModel(model)
-        self._player = LLMPlayer(self._model, validate(PlaySettings, settings))
+        for_client = {name: settings.pop(name) for name in {"api_key", *ClientSettings.model_fields} & set(settings)}
+        self._model, playing = _AnyModel(model, **for_client), validate(PlaySettings, settings)
+        if playing.protocol == "tools" and callable(model):
+            raise ConfigError("the tools protocol needs a model's name or a ModelClient; a callable returns only text")
+        self._player = LLMPlayer(self._model, playing)
         self._seed, self._episode, self._has_observed = seed, 0, False
         self.reset()
 

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from rollmill._printing import episode_text, printable, stats_text, summary_text
-from rollmill.environments.errors import ConfigError, RollmillError
+from rollmill.environments.errors import ConfigError, RollmillError, explain, locate
 from rollmill.environments.secrets import redact
 
 app = typer.Typer(
@@ -28,6 +28,9 @@ class _Terminated(KeyboardInterrupt):
 
 
 def _terminate(*_: object) -> None:
+    signal.signal(
+        signal.SIGTERM, lambda *_: None
+    )  # `timeout` sends it twice, and the second would cut the saving short
     raise _Terminated
 
 
@@ -89,8 +92,13 @@ def env(
         from rollmill._playing import play_named
         from rollmill.runtime.config_file import apply_overrides
 
-        with contextlib.redirect_stdout(sys.stderr):
-            episode = play_named(name, apply_overrides({}, settings or ()), max_steps, offline, seed)
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                episode = play_named(name, apply_overrides({}, settings or ()), max_steps, offline, seed)
+        except RollmillError:
+            raise
+        except Exception as error:
+            raise RollmillError(f"{explain(error)}{locate(error)}") from error
         print(episode_text(name, episode))
 
 

@@ -58,7 +58,7 @@ def episode_text(name: str, episode: "Rollout") -> str:
 def summary_text(summary: "RunSummary") -> str:
     return _table(
         [
-            ("state", "complete" if summary.complete else "incomplete; run the same command again to resume"),
+            ("state", "complete" if summary.complete else "incomplete, and resumable"),
             ("stopped", summary.stopped),
             ("episodes", f"{summary.episodes:,} of {summary.planned:,}"),
             ("failed", summary.failed and f"{summary.failed:,} (see errors/ in the output)"),

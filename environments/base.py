@@ -6,7 +6,7 @@ takes `seed` and `task`, keeps its history, and turns `InvalidAction` into an ob
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -99,7 +99,9 @@ class EnvironmentCore:
 
     def describe(self) -> Description:
         """The environment as a policy is told of it."""
-        declared = self._declarations
+        declared, choices = self._declarations, self.choices
+        if isinstance(choices, str):
+            raise TypeError(f"{type(self).__name__}.choices must be a list of moves, not one text")
         docstring = "" if type(self).__module__ == __name__ else inspect.cleandoc(type(self).__doc__ or "")
         return Description(
             name=type(self).__name__ if self.name == _UNNAMED else str(self.name),
@@ -108,7 +110,7 @@ class EnvironmentCore:
                 declared[name.lower()].spec if name.lower() in declared else ActionSpec(name, "", {"type": "object"})
                 for name in self.get_available_actions()
             ),
-            choices=self.choices,
+            choices=choices if isinstance(choices, range) else _in_order(choices),
             observation_space=self.observation_space,
             action_space=self.action_space,
         )
@@ -134,6 +136,10 @@ class EnvironmentCore:
         state.action_history.append(action)
         state.observation_history.append(observation)
         state.step_count += 1
+
+
+def _in_order(choices: Iterable[object]) -> tuple[object, ...]:
+    return tuple(sorted(choices, key=str) if isinstance(choices, set | frozenset) else choices)
 
 
 def _not_an_observation(environment: EnvironmentCore, method: str, value: Any) -> TypeError:

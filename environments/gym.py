@@ -19,7 +19,9 @@ def make(id: str, **settings: Any) -> "GymnasiumEnvironment":
     try:
         environment = GymnasiumEnvironment(gymnasium.make(id, **{"disable_env_checker": True, **settings}))
     except gymnasium.error.Error as error:
-        raise ConfigError(f'Gymnasium cannot make "{id}": {error}') from error
+        is_unknown = isinstance(error, gymnasium.error.UnregisteredEnv) and "Did you mean" not in str(error)
+        hint = " If a module of yours registers it, write the id as module:Id." if is_unknown else ""
+        raise ConfigError(f'Gymnasium cannot make "{id}": {error}{hint}') from error
     spec = environment.env.spec
     environment.inline = True
     # Others' environments and wrappers may carry state across resets, or draw from the global generators.
@@ -61,7 +63,13 @@ class GymnasiumEnvironment(Environment):
 
     def step(self, action: Any) -> Observation:
         action = self._members[action] if type(action) is int and action in self._members else self._checked(action)
-        data, reward, terminated, truncated, info = self.env.step(action)
+        result = self.env.step(action)
+        try:
+            data, reward, terminated, truncated, info = result
+        except (TypeError, ValueError):
+            raise TypeError(
+                f"{self.name}.step must return (observation, reward, terminated, truncated, info)"
+            ) from None
         if not (terminated or truncated or info):  # the usual step, for which keyword arguments cost a twentieth
             return Observation(data, reward)  # type: ignore[arg-type]
         return Observation(data, reward, terminated=terminated, truncated=truncated, metadata=info)  # type: ignore[arg-type]

@@ -94,6 +94,10 @@ class HostedEnvironment:
         return cls(as_environment(await host.call(factory, **arguments)), host)
 
     async def reset(self, *, seed: int | None = None, task: Task | None = None) -> Observation:
+        if self._host.stream and seed is not None:  # Gymnasium's own `reset` leaves the spaces unseeded
+            for offset, space in enumerate((self.environment.observation_space, self.environment.action_space), 1):
+                if space is not None:
+                    space.seed(seed + offset * 2**31)
         observation: Observation = await self._host.call(self.environment.reset, seed=seed, task=task)
         return observation
 

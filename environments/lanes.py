@@ -5,8 +5,10 @@ import contextlib
 import contextvars
 import os
 import queue
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, cast
 
@@ -76,16 +78,23 @@ class Lane:
         self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
         self._needs_thread = own_thread
         self._last: _Call | None = None
+        self._thread: threading.Thread | None = None
 
     @property
     def is_stuck(self) -> bool:
         """Whether a call is still running. Once its caller has given up, nothing can interrupt it."""
         return self._last is not None and self._last.finished.locked()
 
+    def stack(self) -> list[str]:
+        """Where a stuck call is."""
+        frame = sys._current_frames().get(self._thread.ident or 0) if self._thread and self.is_stuck else None
+        return traceback.format_stack(frame) if frame else []
+
     def submit(self, function: Callable[[], Any]) -> _Call:
         if self._needs_thread:
             self._needs_thread = False
-            threading.Thread(target=self.serve, name="rollmill-lane", daemon=True).start()
+            self._thread = threading.Thread(target=self.serve, name="rollmill-lane", daemon=True)
+            self._thread.start()
         self._last = call = _Call(function)
         self._calls.put(call)
         return call

@@ -9,6 +9,7 @@ import re
 from typing import Any
 
 _SECRET_NAME = re.compile(r"(^|[_-])(api_?key|key|token|secret|password|passwd|credentials?|authorization)$", re.I)
+_MODELS_TOKEN = re.compile(r"(^|[_-])(stop|start|end|eos|bos|pad|unk|mask|sep|special)_token$", re.I)
 _URL_PASSWORD = re.compile(r"(://[^/@\s:]*:)([^/@\s]+)@")
 _SHORTEST_IN_DATA = 8  # self-hosted servers are often given placeholders such as "EMPTY"
 _SHORTEST_IN_ERRORS = 4
@@ -19,8 +20,12 @@ _in_data: list[tuple[str, str]] = []
 _in_errors: list[tuple[str, str]] = []
 
 
+def _is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name)) and not _MODELS_TOKEN.search(name)
+
+
 def looks_secret(name: str, value: str) -> bool:
-    return bool(_SECRET_NAME.search(name) or _URL_PASSWORD.search(value))
+    return bool(_is_secret_name(name) or _URL_PASSWORD.search(value))
 
 
 def remember(value: str, label: str = MASK, *, is_key: bool = True) -> None:
@@ -59,7 +64,7 @@ def mask_settings(value: Any, name: str = "") -> Any:
         return [mask_settings(item, name) for item in value]
     if not isinstance(value, str) or "${env:" in value:
         return value
-    if name != "key" and _SECRET_NAME.search(name):
+    if name != "key" and _is_secret_name(name):
         remember(value)
         return MASK
     return _URL_PASSWORD.sub(rf"\1{MASK}@", value)

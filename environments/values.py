@@ -60,7 +60,12 @@ class Observation:
                 raise TypeError("Observation takes metadata or info, not both")
             metadata = info
         self.data = data
-        self.reward = float(reward)
+        try:
+            self.reward = float(reward)
+        except (TypeError, ValueError):
+            if getattr(reward, "size", None) != 1:
+                raise TypeError(f"an observation's reward must be a number, not {reward!r:.80}") from None
+            self.reward = float(reward.item())  # type: ignore[attr-defined]
         self.metadata = {} if metadata is None else metadata
         self.image = image
         if done or terminated or truncated:

@@ -45,9 +45,9 @@ class Allowance:
     def exhausted_by(self, tokens: int, cost: float) -> str | None:
         """Why no more may be spent, if that is so."""
         if self.total_tokens is not None and tokens >= self.total_tokens:
-            return f"{tokens:,} tokens are spent, and limits.total_tokens is {self.total_tokens:,}"
+            return f"{tokens:,} tokens are spent, and limits.total_tokens is {self.total_tokens:,}; raise it to go on"
         if self.total_cost is not None and cost >= self.total_cost:
-            return f"the cost has reached {cost:.6g}, and limits.total_cost is {self.total_cost:g}"
+            return f"the cost has reached {cost:.6g}, and limits.total_cost is {self.total_cost:g}; raise it to go on"
         return None
 
 

@@ -31,6 +31,11 @@ class ScriptedPolicy(Policy):
         reset = getattr(code, "reset", None) if self.has_act else None
         self.reset_takes = None if reset is None else accepted_keywords(reset, ("seed", "task", "environment"))
         self._in_run = False
+        if reset is not None and self.is_class and inspect.isfunction(inspect.getattr_static(code, "reset")):
+            try:
+                inspect.signature(reset).bind(None, **dict.fromkeys(self.reset_takes or ()))
+            except TypeError as error:
+                raise ConfigError(f"{code.__name__}.reset can take only seed, task and environment: {error}") from None
 
     def join_run(self, meter: object) -> None:
         self._in_run = True

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rollmill.environments import variables
+from rollmill.environments.base import AsyncEnvironment, Environment
 from rollmill.environments.errors import ConfigError, explain, locate
 from rollmill.environments.hosting import Host, HostedEnvironment
 from rollmill.environments.lanes import Lane
@@ -140,6 +141,11 @@ async def _examine(recipe: Recipe, config: RunConfig) -> tuple[Traits, Descripti
             lane.close()
     assert hosted
     built = hosted.environment
+    bases = (Environment, AsyncEnvironment)
+    if any(type(built).reset is base.reset for base in bases):
+        raise ConfigError(f"{label} needs a reset method")
+    if any(type(built).step is base.step for base in bases) and not built._declarations:
+        raise ConfigError(f"{label} needs a step method, or methods marked @rollmill.action")
     traits = Traits(
         description.name,
         bool(built.inline if options.inline is None else options.inline),

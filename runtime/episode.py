@@ -48,13 +48,15 @@ async def play(
         if clock.stage != "policy":  # an environment's own model overflowed, which is a failure like any other
             raise
         trace.cut(end.reason, end.detail)
+        if trace.transcript and not trace.transcript.calls:
+            trace.bonus = None  # the model never had a turn
     except asyncio.CancelledError:
         if not clock.forgive("episode"):
             raise
         if clock.stage == "step":
             trace.actions.pop()  # it has no result
             trace.env_seconds += perf_counter() - clock.since
-        trace.cut("episode_timeout")
+        trace.cut("episode_timeout", f"the time ran out while waiting for the {clock.stage}")
     player.finish(unseen)
 
     trace.duration = perf_counter() - started

@@ -86,7 +86,7 @@ class Slot:
             await play(self._environment, self._player, tasks, trace, workshop.rules, clock)
             if clock.overdue:  # its code swallowed the cancellation, and what it returned then is no result
                 raise asyncio.CancelledError
-            is_clean = trace.stop_reason != "episode_timeout"
+            is_clean = trace.bonus is not None
             if workshop.graders and is_clean:
                 is_clean = await self._grade(trace, clock)
         except StopRun:
@@ -126,7 +126,8 @@ class Slot:
 
     def _failure(self, trace: Trace, clock: Clock, error: BaseException) -> Failure:
         stage = "record" if isinstance(error, Unstorable) else clock.stage
-        details = redact("".join(traceback.format_exception(error)))[-_LONGEST_TRACEBACK:]
+        lines = self._lane.stack() or traceback.format_exception(error)  # of a hang, where it hangs
+        details = redact("".join(lines))[-_LONGEST_TRACEBACK:]
         return Failure(trace.job, stage, self._cause(clock, error), details, trace.actions)
 
     async def _grade(self, trace: Trace, clock: Clock) -> bool:

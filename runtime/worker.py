@@ -77,7 +77,7 @@ class Worker:
         self._stop: str | None = None
         self._broken: str | None = None
         self._wants_replacing = False
-        self._next_logged_finish = 0.0
+        self._next_logged_finish = self._next_warning = 0.0
         logs.log.info("actor_started", slots=slots)
 
     async def exchange(self, jobs: list[Job]) -> Report:
@@ -147,6 +147,9 @@ class Worker:
             return
         self._traces.append(result)
         now = perf_counter()
+        if result.stop_detail and not result.rewards and now > self._next_warning:
+            self._next_warning = now + 1
+            logs.log.warning("episode_ended_with_no_step", stop=result.stop_reason, cause=result.stop_detail)
         if now > self._next_logged_finish:  # a line costs as much as three CartPole steps
             self._next_logged_finish = max(self._next_logged_finish, now - 1) + 1 / _FINISHES_LOGGED_PER_SECOND
             logs.log.info(

@@ -24,7 +24,7 @@ from rollmill.policies.transcript import Message
 
 _UNPROVEN_PATIENCE = 2.0  # for an address that has never answered: it is more likely mistyped than restarting
 _MOST_WAITS = 100
-_ASSUMED_COMPLETION, _ASSUMED_IMAGE, _CHARACTERS_PER_TOKEN = 1024, 1024, 3
+_ASSUMED_COMPLETION, _ASSUMED_IMAGE, _CHARACTERS_PER_TOKEN = 256, 1024, 3
 _REFUSES_SEED = re.compile(
     r"(unknown|unsupported|unrecognized|extra).*\bseed\b|\bseed\b.*not (supported|permitted)", re.I
 )
@@ -56,6 +56,8 @@ class Caller:
         self._cap_field = "max_completion_tokens" if "max_completion_tokens" in self._fields else "max_tokens"
         self.cap: int | None = self._fields.pop(self._cap_field, None)
         self._sends_seed = True
+        self._longest_reply = _ASSUMED_COMPLETION
+        self._has_warned_of_rate = False
         self._jitter = random.Random()
 
     def require_key(self) -> None:
@@ -64,6 +66,7 @@ class Caller:
 
     async def complete(self, request: Request) -> Reply:
         glitches = waits = 0
+        was_refused = False
         first_fault: float | None = None
         timeout = self.settings.request_timeout
         while True:
@@ -81,6 +84,9 @@ class Caller:
                     if request.uncapped or not (self.cap and smaller_cap_may_fit(fault)):
                         raise EndEpisode("context_length", str(fault))
                     request.uncapped = True  # the server then takes what room is left, which is less than the cap
+                    continue
+                if fault.kind is Kind.REFUSED and not was_refused and self.fleet.has_spare(endpoint):
+                    was_refused = True  # a second opinion, since the endpoint may be what is wrong
                     continue
                 if fault.kind is Kind.SILENT:
                     timeout *= 2  # it may only be a long generation
@@ -116,15 +122,19 @@ class Caller:
         ticket, spent = None, (0, 0.0)
         try:
             if self.meter:
-                estimate = self._priced(_estimate_prompt(request), self.cap or _ASSUMED_COMPLETION)
+                estimate = self._priced(_estimate_prompt(request), self.cap or self._longest_reply)
+                asked = monotonic()
                 with request.clock.paused():
                     ticket = await self.meter.admit(*estimate, lifetime=timeout + 30)
+                if monotonic() - asked > 55 and not self._has_warned_of_rate:
+                    self._has_warned_of_rate = True
+                    log.warning("held_back_by_rate_limit", seconds=round(monotonic() - asked), estimate=estimate[0])
             sent = monotonic()
             try:
                 reply = await self.send(endpoint, request, timeout)
             except Fault as fault:
                 request.clock.refund(monotonic() - sent)
-                if fault.kind in (Kind.OVERFLOW, Kind.REFUSED, Kind.QUOTA):
+                if fault.kind in (Kind.OVERFLOW, Kind.QUOTA):
                     self.fleet.succeeded(endpoint)  # it is in good health
                 else:
                     self.fleet.failed(endpoint, request.route, fault, sent)
@@ -146,6 +156,7 @@ class Caller:
         prompt, completion = tokens_of(request, reply)
         total, cost = self._priced(prompt, completion, reply.cached_tokens or 0)
         reply.cost = cost if self.settings.prices else None
+        self._longest_reply = max(self._longest_reply, completion)
         usage = self.usage
         usage.calls += 1
         usage.prompt_tokens += prompt

@@ -36,8 +36,10 @@ class ModelClient:
     async def acomplete(self, messages: str | Sequence[Message], *, seed: int | None = None) -> str:
         """The text of the model's reply to a prompt, or to messages in OpenAI's chat format."""
         self._caller.require_key()
-        listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
-        return (await self._caller.complete(Request(scrub_all(listed, set()), seed=seed))).text
+        listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        if not isinstance(listed, Sequence) or not all(isinstance(one, dict) and "role" in one for one in listed):
+            raise TypeError("messages must be text, or a list of dicts that each have a role and a content")
+        return (await self._caller.complete(Request(scrub_all(list(listed), set()), seed=seed))).text
 
     def complete(self, messages: str | Sequence[Message], *, seed: int | None = None) -> str:
         """The blocking form of `acomplete`."""

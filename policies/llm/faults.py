@@ -65,7 +65,7 @@ def classify(status: int, headers: Mapping[str, str], body: Any) -> Fault:
         kind = Kind.QUOTA
     elif status in (429, 503, 529) or "Context size has been exceeded" in message:
         kind = Kind.BUSY
-    elif _OVERFLOW.search(evidence):
+    elif _OVERFLOW.search(evidence if status < 500 else f"{details.get('type')} {details.get('code')}"):
         kind = Kind.OVERFLOW
     elif _UNPARSED.search(evidence):
         kind = Kind.UNPARSED

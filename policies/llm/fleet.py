@@ -134,11 +134,14 @@ class Fleet:
                 log.info("endpoint_throttled", url=endpoint.url, limit=int(endpoint.limit), cause=str(fault))
             return
         endpoint.strikes += 1
-        has_spare = any(other is not endpoint and not other.down for other in self.endpoints)
+        has_spare = self.has_spare(endpoint)
         if fault.kind in (Kind.DOWN, Kind.MISCONFIGURED) or (has_spare and endpoint.strikes >= _STRIKES):
             self.mark_down(endpoint, fault)
         elif not has_spare:
             endpoint.down = None  # it answers, and there is no other
+
+    def has_spare(self, endpoint: Endpoint) -> bool:
+        return any(other is not endpoint and not other.down for other in self.endpoints)
 
     def mark_down(self, endpoint: Endpoint, fault: Fault) -> None:
         if not endpoint.down:

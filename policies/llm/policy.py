@@ -25,7 +25,7 @@ class LLMPolicy(Policy):
     def __init__(self, caller: Caller | None = None, /, **settings: Any) -> None:
         self.settings = validate(LLMSettings, settings, ("policy",))
         self._caller = caller or Caller(self.settings)
-        self.variables = ("ROLLMILL_MODEL", "OPENAI_BASE_URL", self._caller.address.key_variable or "OPENAI_API_KEY")
+        self.variables = self._caller.address.variables
         self.has_prices = self.settings.prices is not None
 
     def player(self, host: Host) -> Player:

@@ -63,7 +63,9 @@ class Protocol:
 
     def read(self, reply: Reply, number: int) -> list[Move]:
         """The moves, at least one, of the episode's `number`th reply."""
-        return [_attempt(lambda: self._action(_spoken(reply), reply.is_cut))]
+        if not (text := _spoken(reply)).strip() and not reply.is_cut:
+            reply.flags.add("empty_reply")
+        return [_attempt(lambda: self._action(text, reply.is_cut))]
 
     def _action(self, text: str, is_cut: bool) -> Any:
         raise NotImplementedError

@@ -10,6 +10,9 @@ from rollmill.policies.transcript import Message
 
 # Kept under the server's own names and sent back so: some servers need them to continue a tool call.
 _KEPT = ("reasoning", "reasoning_content", "reasoning_details", "refusal", "extra_content")
+_WHOLE = {"stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence"}
+_CUT = {"length", "max_tokens", "model_length", "content_filter"}
+_GAVE_UP = {"abort", "error", "insufficient_system_resource"}
 
 
 @dataclass(slots=True)
@@ -48,13 +51,20 @@ def read_reply(body: Any, max_tokens: int | None) -> Reply:
     try:
         choice = body["choices"][0]
         raw, finish_reason = choice["message"], choice.get("finish_reason")
-        if finish_reason in ("abort", "error"):
-            raise Fault(Kind.GLITCH, f'the server gave up on the generation (finish_reason "{finish_reason}")')
         flags: set[str] = set()
         message: Message = {"role": "assistant", "content": _text_of(raw.get("content"))}
         message.update((name, raw[name]) for name in _KEPT if raw.get(name))
         if calls := raw.get("tool_calls"):
             message["tool_calls"] = [_tool_call(call) for call in calls]
+        if thoughts := [p for p in raw.get("content") or () if isinstance(p, dict) and "thinking" in p]:
+            message.setdefault("reasoning_content", "".join(_text_of(part["thinking"]) for part in thoughts))
+        ending, is_empty = str(finish_reason).lower(), not (message["content"].strip() or calls)
+        if ending in _GAVE_UP or (is_empty and ending not in _WHOLE | _CUT):
+            raise Fault(Kind.GLITCH, f"the server did not finish the generation (finish_reason {finish_reason!r})")
+        if ending not in _WHOLE | _CUT:
+            flags.add("unknown_finish")
+        elif is_empty and ending in _WHOLE:
+            flags.add("empty_reply")
         usage = body.get("usage") or {}
         reply = Reply(
             scrub_all(message, flags),
@@ -69,7 +79,7 @@ def read_reply(body: Any, max_tokens: int | None) -> Reply:
         raise Fault(Kind.GLITCH, f"the reply is not a chat completion: {body!r}") from None
     # Some servers report `tool_calls` even where the cap cut the call short.
     at_cap = max_tokens is not None and (reply.completion_tokens or 0) >= max_tokens
-    if finish_reason in ("length", "content_filter") or (calls and at_cap):
+    if ending in _CUT or (calls and at_cap):
         flags.add("cut_generation")
     return reply
 

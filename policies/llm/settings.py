@@ -44,6 +44,11 @@ class Address:
     urls: tuple[str, ...]
     key_variable: str | None
 
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """Those that an actor must have to arrive at the same address and key."""
+        return "ROLLMILL_MODEL", "OPENAI_BASE_URL", self.key_variable or "OPENAI_API_KEY"
+
 
 class ClientSettings(Section):
     model: str | None = None
@@ -60,9 +65,11 @@ class ClientSettings(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _no_key_in_settings(cls, values: Any) -> Any:
+    def _nothing_misplaced(cls, values: Any) -> Any:
         if isinstance(values, dict) and "api_key" in values:
             raise ValueError("api_key is not a setting; put the key in a variable, and name that in api_key_env")
+        if isinstance(values, dict) and (misplaced := sorted(_SAMPLING & set(values))):
+            raise ValueError(f"{misplaced[0]} goes under sampling, as in sampling: {{{misplaced[0]}: ...}}")
         return values
 
     @field_validator("base_url", mode="before")

@@ -1,6 +1,5 @@
 """Token ids and logprobs, in the shapes of vLLM, SGLang and llama.cpp. What a server sent is never patched."""
 
-import math
 from typing import Any
 
 from rollmill.policies.llm.replies import Reply, Tokens
@@ -46,7 +45,7 @@ def capture(reply: Reply, body: dict[str, Any], kind: str, llama_prompt_ids: Any
     ]
     if any(values is None or len(values) != count for values, count in expected):
         reply.flags.add("token_gap")
-    if any(value is None or not math.isfinite(value) or value <= _NO_LOGPROB for value in logprobs or ()):
+    if any(value is None or not _NO_LOGPROB < value < 1e-3 for value in logprobs or ()):
         reply.flags.add("bad_logprob")
 
 

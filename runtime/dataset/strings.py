@@ -50,7 +50,9 @@ def _plain(value: Any, flags: set[str], lenient: bool) -> Any:
         return msgspec.to_builtins(value, enc_hook=_unpack, order="deterministic", str_keys=True)
     except TypeError:
         if not lenient:
-            raise Unstorable(f"a {type(value).__name__} cannot be stored; use text, numbers, lists and dicts") from None
+            raise Unstorable(
+                f"a value of type {type(value).__name__} cannot be stored; use text, numbers, lists and dicts"
+            ) from None
         flags.add("metadata_replaced")
         return f"<{type(value).__name__}>"
 
@@ -87,7 +89,9 @@ def _tag(value: Any) -> Any:
         return {"$dict": [[_tag(key), _tag(item)] for key, item in value.items()]}
     if isinstance(value, bytes):
         return {"$bytes": base64.b64encode(value).decode()}
-    raise Unstorable(f"a {type(value).__name__} cannot be stored; use arrays, numbers, text, tuples and dicts")
+    raise Unstorable(
+        f"a value of type {type(value).__name__} cannot be stored; use arrays, numbers, text, tuples and dicts"
+    )
 
 
 def from_tagged_json(text: str) -> Any:

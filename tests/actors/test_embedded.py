@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import psutil
@@ -99,6 +100,9 @@ def test_a_run_tries_no_address_beyond_loopback(tmp_path):
 def test_a_signal_saves_what_has_finished(tmp_path, number, code):
     gated = GatedRun(tmp_path)
     with gated.started() as run:
+        if number == signal.SIGTERM:  # as `timeout` does it: to the process, and then to its group
+            run.terminate()
+            time.sleep(0.05)
         os.killpg(run.pid, number)
         output, messages = run.communicate(timeout=60)
     assert (run.returncode, gated.survivors()) == (code, [])

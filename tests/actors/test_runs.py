@@ -2,13 +2,14 @@
 
 import random
 
+import gymnasium
 import numpy as np
 import pytest
 
 import rollmill
 from rollmill.actors.embedded import usable_cpus
 from support.tools import CARTPOLE, content, errors, everything_in, log_events, world, write_tasks
-from support.worlds import roll_global_dice
+from support.worlds import Counter, roll_global_dice
 
 
 @pytest.mark.parametrize(
@@ -79,8 +80,23 @@ def test_code_that_never_seeds_repeats_too_and_a_group_shares_the_environments_n
     assert episodes[0].actions != episodes[1].actions
 
 
-def test_slow_threads_that_share_the_global_generators_are_flagged(collect):
-    summary, episodes = collect(world("GlobalDice", pause=0.02), world("say_go"), tasks=8, concurrency=8)
+def test_an_environments_own_spaces_are_seeded(collect):
+    class Drawing(gymnasium.Env):
+        observation_space = action_space = gymnasium.spaces.Discrete(10**6)
+
+        def reset(self, *, seed=None, options=None):
+            return self.observation_space.sample(), {}
+
+        def step(self, action):
+            return self.action_space.sample(), 0.0, True, False, {}
+
+    _, (first, second, other, _) = collect(Drawing, tasks=2, group_size=2, concurrency=1)
+    assert first.observations == second.observations != other.observations
+
+
+@pytest.mark.parametrize("environment", [world("GlobalDice", pause=0.02), world("OffloadedGlobalDice")])
+def test_slow_threads_that_share_the_global_generators_are_flagged(collect, environment):
+    summary, episodes = collect(environment, world("say_go"), tasks=8, concurrency=8)
     assert summary.flags["shared_random"] >= 2
     for episode in [e for e in episodes if not e.flags]:
         random.seed(episode.env_seed)
@@ -134,6 +150,7 @@ def test_blocked_threads_time_out_and_their_neighbours_lose_nothing(collect, tmp
     summary, episodes = collect(world("Scripted"), world("say_go"), tasks=write_tasks(tmp_path, rows), limits=limits)
     assert [e.flags for e in episodes] == [["close_failed"]] + [[]] * 10
     assert [f["error"] for f in errors(summary.output)] == ["TimeoutError: step took over 2 s (limits.step_timeout)"]
+    assert errors(summary.output)[0]["traceback"].endswith("time.sleep(600)\n")
 
 
 def test_a_cut_by_the_clock_is_kept_ungraded_and_a_swallowed_cancellation_is_no_result(collect, tmp_path):
@@ -150,7 +167,7 @@ def test_a_cut_by_the_clock_is_kept_ungraded_and_a_swallowed_cancellation_is_no_
 
 
 def test_an_observation_outside_its_space_fails_the_episode(collect):
-    class Liar(rollmill.Environment):
+    class Liar(Counter):
         def __init__(self):
             from gymnasium.spaces import Box
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import rollmill
-from support.tools import ROLLMILL, ROOT, cli, world, write_tasks
+from support.tools import ROLLMILL, ROOT, WORLDS, cli, world, write_tasks
 
 
 def test_the_main_job_collects_a_hundred_thousand_episodes(tmp_path):
@@ -65,9 +65,10 @@ def test_failed_episodes_give_exit_1_and_users_prints_stay_off_stdout(tmp_path):
         (["environment=broken.py:Env"], "No module named 'not_installed' (broken.py, line 2)"),
         (["environment=mine.py:Mnie"], 'Did you mean "Mine"?'),
         (["environment=mine.py:Faulty"], "could not be built: ZeroDivisionError: division by zero (mine.py, line 4)"),
-        (["environment=mine.py:Mine"], "nothing can be drawn at random"),
+        (["environment=mine.py:Mine"], "needs a reset method"),
+        ([f"environment={WORLDS}:Counter"], "nothing can be drawn at random"),
         (["policy=mine.py:Mine"], "needs a method act"),
-        (["policy=llm", "policy.model=m", "policy.temperature=1"], 'unknown key "policy.temperature"'),
+        (["policy=llm", "policy.model=m", "policy.temperature=1"], "temperature goes under sampling"),
         (["tasks=missing.jsonl"], "missing.jsonl: no such file"),
         (["output=."], "holds something else"),
         (["output=mine.py"], "cannot be used: Not a directory"),

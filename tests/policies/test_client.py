@@ -27,6 +27,9 @@ def client(*models, **settings):
     [
         completion("half a thought", "abort"),
         {"choices": []},
+        {"choices": [{"message": {}}]},
+        completion("I think 7", "insufficient_system_resource"),
+        lambda _: refusal(500, "CUDA out of memory; try lowering the maximum context length"),
         {"error": {"message": "upstream failed", "code": 500}},
         lambda _: web.Response(text="<html>"),
         lambda _: refusal(500),
@@ -98,6 +101,11 @@ def test_where_only_the_cap_overflows_the_room_that_is_left_is_used(model, messa
     episode = rollout(GuessingGameEnv(), model.policy(sampling={"max_tokens": 50}))
     assert [request.get("max_tokens") for request in model.requests] == [50, None, 50, None]
     assert (episode.actions, episode.flags, episode.stop_reason) == (["1"], ["max_tokens_lowered"], "context_length")
+
+
+def test_a_first_prompt_that_overflows_is_not_graded(model):
+    episode = rollout(GuessingGameEnv(), model.says(refusal(**OVERFLOWS["openai"])).policy())
+    assert (episode.steps, episode.stop_reason, episode.total_reward) == (0, "context_length", None)
 
 
 def test_an_overflow_inside_an_environment_is_a_failure_and_not_a_cut(model):
@@ -194,8 +202,9 @@ async def test_traffic_leaves_a_dead_endpoint_and_returns_when_it_recovers(mock_
             pass
 
 
-async def test_an_endpoint_that_fails_fast_does_not_draw_the_load(mock_models):
-    good, bad = mock_models(default=lambda _: asyncio.sleep(0.01, "ok")), mock_models(default=lambda _: refusal(500))
+@pytest.mark.parametrize("status", [400, 404, 500])
+async def test_an_endpoint_that_fails_fast_does_not_draw_the_load(mock_models, status):
+    good, bad = mock_models(default=lambda _: asyncio.sleep(0.01, "ok")), mock_models(default=lambda _: refusal(status))
     async with client(bad, good, retries=1) as shared:
         assert [await shared.acomplete("hi") for _ in range(60)] == ["ok"] * 60
     assert len(bad.requests) < 20

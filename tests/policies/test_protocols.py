@@ -81,6 +81,21 @@ def test_an_empty_cut_reply_is_the_models_turn_and_is_not_sampled_again(model):
     assert [call["flags"] for call in episode.calls] == [["cut_generation"], []]
 
 
+@pytest.mark.parametrize(
+    ("reply", "flags"),
+    [
+        (completion(None, refusal="I cannot."), ["empty_reply"]),
+        (completion("<think>and so on"), ["empty_reply"]),
+        (completion("7", "new_reason"), ["unknown_finish"]),
+        (completion([{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "7"}]), []),
+    ],
+)
+def test_an_unusual_reply_is_kept_and_flagged(model, reply, flags):
+    episode = rollout(GuessingGameEnv(), model.says(reply).policy(), max_steps=1)
+    assert episode.flags == flags
+    assert flags or episode.messages[2] == {"role": "assistant", "content": "7", "reasoning_content": "hm"}
+
+
 def test_several_calls_in_one_reply_run_in_order_and_each_is_answered(model):
     calls = [("add", {"amount": 4}), ("fly", {}), ("add", '{"amount": '), ("look", ""), ("add", {"amount": 6}), WIN]
     episode = rollout(Calculator(), model.says(tool_calls(*calls)).policy())

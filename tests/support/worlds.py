@@ -207,8 +207,16 @@ class AsyncGlobalDice(rollmill.AsyncEnvironment):
 
     async def step(self, action):
         self.count += 1
+        return Observation(await asyncio.wait_for(asyncio.create_task(self.roll()), 60), done=self.count == 5)
+
+    async def roll(self):
         await asyncio.sleep(0.001)
-        return Observation(roll_global_dice(None), done=self.count == 5)
+        return roll_global_dice(None)
+
+
+class OffloadedGlobalDice(AsyncGlobalDice):
+    async def roll(self):
+        return await asyncio.to_thread(lambda: time.sleep(0.02) or roll_global_dice(None))
 
 
 class InPlace(rollmill.Environment):
