@@ -23,11 +23,14 @@ if TYPE_CHECKING:
     from rollmill.environments.errors import ConfigError as ConfigError
     from rollmill.environments.errors import InvalidAction as InvalidAction
     from rollmill.environments.errors import RollmillError as RollmillError
+    from rollmill.environments.files import FileEnvironment as FileEnvironment
     from rollmill.environments.guessing import GuessingGameEnv as GuessingGameEnv
     from rollmill.environments.registry import ENVIRONMENTS as ENVIRONMENTS
     from rollmill.environments.registry import make_environment as make_environment
+    from rollmill.environments.shell.environment import CLIEnvironment as CLIEnvironment
     from rollmill.environments.values import Action as Action
     from rollmill.environments.values import Observation as Observation
+    from rollmill.environments.web.environment import WebEnvironment as WebEnvironment
     from rollmill.policies.llm.client import ModelClient as ModelClient
     from rollmill.runtime.config import RunConfig as RunConfig
     from rollmill.runtime.dataset.reader import load as load
@@ -45,6 +48,9 @@ _NAMES = {
     "environments.actions": ("action",),
     "environments.base": ("AsyncEnvironment", "BaseEnvironment", "Environment"),
     "environments.errors": ("ConfigError", "InvalidAction", "RollmillError"),
+    "environments.files": ("FileEnvironment",),
+    "environments.shell.environment": ("CLIEnvironment",),
+    "environments.web.environment": ("WebEnvironment",),
     "environments.guessing": ("GuessingGameEnv",),
     "environments.registry": ("ENVIRONMENTS", "make_environment"),
     "environments.values": ("Action", "Observation"),

@@ -28,9 +28,8 @@ class _Terminated(KeyboardInterrupt):
 
 
 def _terminate(*_: object) -> None:
-    signal.signal(
-        signal.SIGTERM, lambda *_: None
-    )  # `timeout` sends it twice, and the second would cut the saving short
+    # `timeout` sends it twice, and the second would cut the saving short.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     raise _Terminated
 
 

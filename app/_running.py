@@ -7,7 +7,7 @@ from typing import Any
 from rollmill.actors.cluster import connected
 from rollmill.actors.parcels import pack_with_code
 from rollmill.actors.pool import ActorPool, cluster_cpus
-from rollmill.environments import logs
+from rollmill.environments import logs, scratch
 from rollmill.environments.errors import ConfigError
 from rollmill.environments.lanes import run_blocking
 from rollmill.runtime.backlog import Backlog
@@ -47,17 +47,16 @@ async def execute(config: RunConfig, onlooker: Onlooker) -> RunSummary:
         tasks = Tasks(config.tasks) if isinstance(config.tasks, int) else TaskFile(config._locate(config.tasks))
         stack.callback(tasks.close)
         prepared = await prepare(config)
+        prepared.check_tasks(tasks)
         parcel = pack_with_code(prepared.blueprint, prepared.blueprint.recipes)
         fresh = new_manifest(config, prepared, tasks)
         manifest = resumed_manifest(folder, fresh, tasks)
         fields["run"] = manifest["run_id"]
         if not _was_finished(folder, manifest):
-            try:
-                await prepared.policy.preflight(prepared.description)
-            finally:
-                await prepared.policy.close()
+            await prepared.preflight()
 
         stack.enter_context(folder.claim())
+        stack.callback(scratch.sweep)  # the workspaces of actors that were killed
         manifest = resumed_manifest(folder, fresh, tasks)  # again, now that no other run can change it
         plan = Plan(tasks, config.group_size)
         totals = await asyncio.to_thread(count_written, folder, plan)

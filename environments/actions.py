@@ -59,7 +59,15 @@ class Declaration:
         return ActionSpec(self.name, self._description, schema | ({"$defs": definitions} if definitions else {}))
 
     def check(self, parameters: Any) -> dict[str, Any]:
-        """The parameters in their declared types. Models often quote numbers, so "5" passes for 5."""
+        """The parameters in their declared types. Models are loose with quotes, so "5" passes for 5, and 5 for "5"."""
+        if isinstance(parameters, dict):
+            schemas = self.spec.parameters["properties"]
+            parameters = {
+                name: str(value)
+                if type(value) in (int, float) and schemas.get(name, {}).get("type") == "string"
+                else value
+                for name, value in parameters.items()
+            }
         try:
             return msgspec.structs.asdict(msgspec.convert(parameters, self._arguments, strict=False))
         except msgspec.ValidationError as error:

@@ -56,6 +56,7 @@ class EnvironmentCore:
 
     state: Any = _StateAttribute()
     _may_use_global_random: bool = True
+    _default_slots: int | None = None  # episodes for each actor, where the usual number is too many
     _declarations: ClassVar[dict[str, Declaration]] = {}
     _is_async: ClassVar[bool]
 
@@ -114,6 +115,12 @@ class EnvironmentCore:
             observation_space=self.observation_space,
             action_space=self.action_space,
         )
+
+    def _check_task(self, task: Task) -> None:
+        """Raise ConfigError for a row that could not be played. Called on every row before a run starts."""
+
+    async def _preflight(self) -> None:
+        """Raise ConfigError if something that every episode needs is missing from this machine."""
 
     def _perform(self, action: Any) -> Any:
         if not self._declarations:

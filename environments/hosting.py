@@ -91,6 +91,7 @@ class HostedEnvironment:
 
     @classmethod
     async def build(cls, factory: Callable[..., Any], arguments: dict[str, Any], host: Host) -> "HostedEnvironment":
+        factory = getattr(factory, "__dict__", {}).get("_async_form", factory)  # not inherited by a user's subclass
         return cls(as_environment(await host.call(factory, **arguments)), host)
 
     async def reset(self, *, seed: int | None = None, task: Task | None = None) -> Observation:

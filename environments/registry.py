@@ -61,6 +61,11 @@ ENVIRONMENTS = Registry(
     {
         "guessing": "rollmill.environments.guessing:GuessingGameEnv",
         "gymnasium": "rollmill.environments.gym:make",
+        "web": "rollmill.environments.web.environment:WebEnvironment",
+        "miniwob": "rollmill.environments.web.miniwob:MiniWoBEnvironment",
+        "cli": "rollmill.environments.shell.environment:CLIEnvironment",
+        "file": "rollmill.environments.files:FileEnvironment",
+        "question": "rollmill.environments.question:QuestionEnvironment",
     },
 )
 

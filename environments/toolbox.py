@@ -35,7 +35,7 @@ class Toolbox(AsyncEnvironment):
             and action.name == "finish"
             and not isinstance(action.parameters.get("answer"), str)
         ):
-            # A query may well ask for a number or a JSON object.
+            # A query may well ask for JSON.
             answer = action.parameters.get("answer", action.parameters)
             return self.finish(json.dumps(answer, ensure_ascii=False) if action.parameters else "")
         declaration, arguments = dispatch(self._declarations, action)

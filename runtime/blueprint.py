@@ -3,25 +3,29 @@
 import asyncio
 import contextlib
 import copy
+import json
 import os
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rollmill.environments import variables
-from rollmill.environments.base import AsyncEnvironment, Environment
+from rollmill.environments.base import AsyncEnvironment, Environment, EnvironmentCore
 from rollmill.environments.errors import ConfigError, explain, locate
+from rollmill.environments.goals import require_hidden
 from rollmill.environments.hosting import Host, HostedEnvironment
 from rollmill.environments.lanes import Lane
 from rollmill.environments.loading import Recipe, make_importable, name_of
 from rollmill.environments.registry import ENVIRONMENTS
+from rollmill.environments.runs import RunContext, current_run
 from rollmill.environments.secrets import mask_settings, redact
 from rollmill.environments.values import Description
 from rollmill.policies.contract import Policy
 from rollmill.policies.registry import POLICIES, make_policy
 from rollmill.runtime.config import Limits, RunConfig
 from rollmill.runtime.dataset.layouts import Layout, layout_of
-from rollmill.runtime.graders import GRADERS, Grader, GraderRecipe
+from rollmill.runtime.grading.grader import GRADERS, Grader, GraderRecipe
+from rollmill.runtime.tasks import NO_ROW, TaskFile, Tasks, task_id
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +86,27 @@ class Prepared:
     policy: Policy
     description: Description
     never_waits: bool
+    environment: EnvironmentCore
+    """The trial instance, closed."""
+    graders: list[Grader]
+
+    def check_tasks(self, tasks: Tasks) -> None:
+        if type(self.environment)._check_task is EnvironmentCore._check_task:
+            return
+        for index, row in enumerate(tasks.rows() if isinstance(tasks, TaskFile) else [NO_ROW]):
+            try:
+                self.environment._check_task(task := json.loads(row))
+            except ConfigError as error:
+                raise ConfigError(f'the task "{task_id(task, index)}": {error}') from None
+
+    async def preflight(self) -> None:
+        """Asks the services that the run needs whether they are there."""
+        async with contextlib.AsyncExitStack() as closing:
+            closing.push_async_callback(self.policy.close)
+            await self.policy.preflight(self.description)
+            for grader in filter(None, (grader.built_in for grader in self.graders)):
+                closing.push_async_callback(grader.close)
+                await grader.preflight()
 
 
 async def prepare(config: RunConfig) -> Prepared:
@@ -92,18 +117,33 @@ async def prepare(config: RunConfig) -> Prepared:
     environment, policy_recipe = config.environment.recipe(ENVIRONMENTS, base), config.policy.recipe(POLICIES, base)
     policy = make_policy(policy_recipe, config.policy.options.inline)
     graders = _grader_recipes(config)
-    graders_are_inline = all([Grader(grader).inline for grader in graders])  # noqa: C419 - each must be checked
+    loaded = [Grader(grader) for grader in graders]
     if config.limits.total_cost is not None and not policy.has_prices:
         raise ConfigError("limits.total_cost needs policy.prices, such as {input: 0.15, output: 0.6}")
 
-    traits, description, is_async = await _examine(environment, config)
+    run = RunContext(base, bool(graders))
+    async with run.closing:
+        run.closing.callback(current_run.reset, current_run.set(run))
+        traits, description, built = await _examine(environment, config)
     policy.suits(description)
+    for grader in loaded:
+        grader.suits(built)
+    _require_out_of_reach(config, built)
     blueprint = Blueprint(
         config.seed, config.limits, environment, traits, policy_recipe, config.policy.options.inline, graders
     )
     names = variables.names_in([recipe.arguments for recipe in blueprint.recipes]) | set(policy.variables)
-    never_waits = traits.inline and not is_async and policy.inline and graders_are_inline
-    return Prepared(blueprint, Surroundings.here(names), policy, description, never_waits)
+    names.update(name for grader in loaded if grader.built_in for name in grader.built_in.variables)
+    never_waits = traits.inline and not built._is_async and policy.inline and all(grader.inline for grader in loaded)
+    return Prepared(blueprint, Surroundings.here(names), policy, description, never_waits, built, loaded)
+
+
+def _require_out_of_reach(config: RunConfig, environment: EnvironmentCore) -> None:
+    require_hidden(config._locate(config.output), "the output", environment)
+    if config.graders and isinstance(config.tasks, Path):
+        require_hidden(config._locate(config.tasks), "the task file", environment)
+    if config.graders and config._file:
+        require_hidden(config._file, "the config", environment)
 
 
 def _grader_recipes(config: RunConfig) -> tuple[GraderRecipe, ...]:
@@ -116,7 +156,7 @@ def _grader_recipes(config: RunConfig) -> tuple[GraderRecipe, ...]:
     return tuple(graders.values())
 
 
-async def _examine(recipe: Recipe, config: RunConfig) -> tuple[Traits, Description, bool]:
+async def _examine(recipe: Recipe, config: RunConfig) -> tuple[Traits, Description, EnvironmentCore]:
     """Builds the environment once, since its spaces fix the schema before the first row."""
     factory = recipe.load()
     settings, limits, options = recipe.bind(factory), config.limits, config.environment.options
@@ -127,6 +167,7 @@ async def _examine(recipe: Recipe, config: RunConfig) -> tuple[Traits, Descripti
             async with deadline:
                 hosted = await HostedEnvironment.build(factory, copy.deepcopy(settings), Host(lane))
                 description = await hosted.describe()
+                await hosted.environment._preflight()
             break
         except ConfigError as error:
             raise ConfigError(redact(f"{label}: {error}")) from error
@@ -153,7 +194,7 @@ async def _examine(recipe: Recipe, config: RunConfig) -> tuple[Traits, Descripti
         built._may_use_global_random,
         {"observation": layout_of(description.observation_space), "action": layout_of(description.action_space)},
     )
-    return traits, description, built._is_async
+    return traits, description, built
 
 
 async def _close_quietly(hosted: HostedEnvironment, timeout: float) -> None:

@@ -48,7 +48,7 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = (), output: str
         config = validate(RunConfig, values)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
-    config._base = path.absolute().parent
+    config._file, config._base = path.absolute(), path.absolute().parent
     return config
 
 

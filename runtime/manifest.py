@@ -13,6 +13,7 @@ from typing import Any
 
 from rollmill.environments import secrets, variables
 from rollmill.environments.errors import ConfigError
+from rollmill.policies.llm.settings import MAY_CHANGE_ON_RESUME
 from rollmill.runtime.blueprint import Prepared
 from rollmill.runtime.config import RunConfig
 from rollmill.runtime.dataset.folder import RunFolder
@@ -50,7 +51,8 @@ def _identity(config: RunConfig, record: dict[str, Any], prepared: Prepared) -> 
     """All that decides what an episode is, by dotted key."""
 
     def settings(component: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in component.items() if name != "options"}
+        free = {"options", *(MAY_CHANGE_ON_RESUME if component["type"] == "judge" else ())}
+        return {name: value for name, value in component.items() if name not in free}
 
     parts = {
         "environment": settings(record["environment"]),

@@ -19,7 +19,7 @@ _MOST_QUEUED = 8192
 _STARTS = 3
 _HEAD_START = 5.0  # how long work is held back for actors that are still starting
 _SILENCE = 10.0  # beyond step_timeout
-_WIND_DOWN = 6.0
+_WIND_DOWN = 8.0
 _FEWEST_FAILURES_TO_STOP = 50
 _GRACE = 30.0
 

@@ -19,5 +19,8 @@ def slots_per_actor(resources: Resources, prepared: Prepared, cpus: int, episode
     actors = min(actors, episodes)
     if prepared.never_waits:  # such episodes cannot overlap, so more slots would only slow each one
         return [1] * actors
-    total = max(wanted or _SLOTS_FOR_USER_CODE * actors, actors)
+    heavy = prepared.environment._default_slots
+    if heavy and wanted and not concurrency:  # most of them are waiting for the model, but each holds memory
+        wanted = min(wanted, 4 * heavy * actors)
+    total = max(wanted or (heavy or _SLOTS_FOR_USER_CODE) * actors, actors)
     return [total // actors + (index < total % actors) for index in range(actors)]

@@ -22,7 +22,7 @@ from rollmill.runtime import seeds
 from rollmill.runtime.blueprint import Blueprint
 from rollmill.runtime.dataset.strings import Unstorable
 from rollmill.runtime.episode import Rules, play
-from rollmill.runtime.graders import Grader
+from rollmill.runtime.grading.grader import Grader
 from rollmill.runtime.plan import Job
 from rollmill.runtime.tasks import NO_ROW, task_id
 from rollmill.runtime.trace import Failure, Trace

@@ -8,6 +8,7 @@ from time import perf_counter
 
 from rollmill.environments import logs
 from rollmill.environments.errors import RollmillError, explain
+from rollmill.environments.runs import RunContext, current_run
 from rollmill.environments.secrets import redact
 from rollmill.policies.ledger import Meter, StopRun, Usage
 from rollmill.policies.registry import make_policy
@@ -15,7 +16,7 @@ from rollmill.runtime.blueprint import Blueprint
 from rollmill.runtime.dataset.codecs import Codecs
 from rollmill.runtime.dataset.rows import RowEncoder
 from rollmill.runtime.episode import Rules
-from rollmill.runtime.graders import Grader
+from rollmill.runtime.grading.grader import Grader
 from rollmill.runtime.plan import Job, Key
 from rollmill.runtime.slot import Slot, Workshop
 from rollmill.runtime.trace import Failure, Trace
@@ -49,7 +50,8 @@ class Worker:
     def __init__(self, blueprint: Blueprint, slots: int, run_id: str, name: str, meter: Meter | None = None) -> None:
         self._log_lines: deque[str] = deque(maxlen=_MOST_LOG_LINES)
         self._destination = logs.Destination(self._log_lines.append, {"run": run_id, "actor": name})
-        logs.destination.set(self._destination)
+        self._run = RunContext(blueprint.environment.base, bool(blueprint.graders))
+        self._enter_context()
         blueprint.remember_secrets()
         limits, codecs = blueprint.limits, Codecs.for_spaces(blueprint.traits.spaces)
         policy = make_policy(blueprint.policy, blueprint.policy_inline)
@@ -80,9 +82,14 @@ class Worker:
         self._next_logged_finish = self._next_warning = 0.0
         logs.log.info("actor_started", slots=slots)
 
+    def _enter_context(self) -> None:
+        """Each call from outside arrives in a context of its own."""
+        logs.destination.set(self._destination)
+        current_run.set(self._run)
+
     async def exchange(self, jobs: list[Job]) -> Report:
         """Take more jobs, and return when they are running low or results have waited long enough."""
-        logs.destination.set(self._destination)
+        self._enter_context()
         self._watchdog = self._watchdog or asyncio.create_task(self._watch())
         self._queue.extend(jobs if self._stop is None else ())
         starting = min(len(self._queue), self._capacity - len(self._busy))
@@ -104,7 +111,7 @@ class Worker:
 
     async def drain(self, grace: float) -> Report:
         """Start nothing more, give running episodes `grace` seconds, close everything, and report for the last time."""
-        logs.destination.set(self._destination)
+        self._enter_context()
         self._queue.clear()
         if self._busy:
             await asyncio.wait(self._busy.values(), timeout=grace)
@@ -115,7 +122,11 @@ class Worker:
             await asyncio.wait(closing, timeout=_CLOSE_TIMEOUT)
         if self._watchdog:
             self._watchdog.cancel()
-        await self._workshop.policy.close()
+        self._run.closing.push_async_callback(self._workshop.policy.close)
+        for grader in self._workshop.graders:
+            if grader.built_in:
+                self._run.closing.push_async_callback(grader.built_in.close)
+        await asyncio.wait([asyncio.create_task(self._run.closing.aclose())], timeout=_CLOSE_TIMEOUT)
         return self._report()
 
     async def _keep_busy(self, slot: Slot) -> None:

@@ -59,6 +59,25 @@ def collect(ray_instance, tmp_path):
     return collect
 
 
+@pytest.fixture(scope="session")
+def bubblewrap():
+    try:
+        rollmill.CLIEnvironment(safe_mode=False)
+    except rollmill.ConfigError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    """Also keeps one browser open, which all blocking web environments in this process then share."""
+    with contextlib.closing(rollmill.WebEnvironment()) as holder:
+        try:
+            holder.reset()
+        except rollmill.ConfigError as error:
+            pytest.skip(str(error))
+        yield
+
+
 @pytest.fixture
 def mock_models():
     with contextlib.ExitStack() as stack:
@@ -72,7 +91,7 @@ def model(mock_models):
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
-    """The base URL of a real llama.cpp server with SmolLM2-135M-Instruct, and 1,024 tokens for each slot."""
+    """The base URL of a real llama.cpp server with SmolLM2-135M-Instruct, and 2,048 tokens for each slot."""
     spec = importlib.util.spec_from_file_location("model_server", ROOT / "scripts" / "model_server.py")
     script = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(script)
@@ -87,7 +106,7 @@ def llama(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("llama")
     # One thread: llama.cpp's threads spin, and crawl when they share a small machine with Ray.
-    command = [*script.command(port, slots=4, context=1024), "--threads", "1"]
+    command = [*script.command(port, slots=4, context=2048), "--threads", "1"]
     with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
         try:
             wait_until(is_healthy, 60)

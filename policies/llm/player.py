@@ -85,7 +85,8 @@ class LLMPlayer(Player):
         text, images = self.protocol.vocabulary.show(observation, reward, self.total_reward)
         self._images += images
         if move is None:
-            if self._texts and self._texts[-1] == text:  # the environment itself shows the task's prompt
+            goal = observation.data.get("goal") if isinstance(observation.data, dict) else text
+            if self._texts and isinstance(goal, str) and self._texts[-1] == goal:  # it shows the task's prompt itself
                 self._texts.pop()
             self._texts.append(text)
             return text

@@ -13,10 +13,8 @@ from rollmill.policies.llm.caller import Caller
 from rollmill.policies.llm.player import LLMPlayer
 from rollmill.policies.llm.preflight import preflight
 from rollmill.policies.llm.protocols import protocol_for
-from rollmill.policies.llm.settings import LLMSettings
+from rollmill.policies.llm.settings import MAY_CHANGE_ON_RESUME, LLMSettings
 from rollmill.policies.uniform import can_sample
-
-_MAY_CHANGE_ON_RESUME = {"base_url", "api_key_env", "server", "prices", "request_timeout", "retries", "retry_for"}
 
 
 class LLMPolicy(Policy):
@@ -44,7 +42,7 @@ class LLMPolicy(Policy):
         self._caller.meter, self._caller.is_proven = meter, True
 
     def identity(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        kept = {name: value for name, value in settings.items() if name not in _MAY_CHANGE_ON_RESUME}
+        kept = {name: value for name, value in settings.items() if name not in MAY_CHANGE_ON_RESUME}
         return {"model": self._caller.address.model} | kept
 
     def take_usage(self) -> Usage:

@@ -23,6 +23,7 @@ _SAMPLING = {
     *("temperature", "top_p", "top_k", "min_p", "max_tokens", "max_completion_tokens", "stop", "reasoning_effort"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "repeat_penalty", "logit_bias", "min_tokens"),
 }
+MAY_CHANGE_ON_RESUME = {"base_url", "api_key_env", "server", "prices", "request_timeout", "retries", "retry_for"}
 _OURS = {"model", "messages", "tools", "stream", "n", "seed"}
 
 

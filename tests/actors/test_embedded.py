@@ -17,7 +17,7 @@ from ray._private import node
 
 import rollmill
 from rollmill.actors import embedded
-from support.tools import ROLLMILL, cli, log_events, wait_until, world, write_tasks
+from support.tools import ROLLMILL, cli, living, log_events, wait_until, world, write_tasks
 
 
 def test_the_private_names_that_are_patched_still_do_what_they_did():
@@ -65,11 +65,7 @@ class GatedRun:
             return sum(event["event"] == "episode_finished" for event in log_events(self.output))
 
     def survivors(self):
-        def is_alive(process):
-            with contextlib.suppress(psutil.Error):
-                return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-
-        return list(filter(is_alive, self.family))
+        return living(self.family)
 
 
 def test_ray_stays_on_loopback_leaves_no_process_and_survives_a_long_temporary_path(tmp_path):

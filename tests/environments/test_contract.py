@@ -9,7 +9,7 @@ from gymnasium.utils.env_checker import data_equivalence
 import rollmill
 from rollmill import Action, Observation
 from rollmill.policies.uniform import Sampler, can_sample
-from support.tools import WORLDS
+from support.tools import ROOT, WORLDS
 
 CASES = {
     "guessing": ("guessing", {}),
@@ -18,7 +18,14 @@ CASES = {
     "blocking": (f"{WORLDS}:Counter", {}),
     "async": (f"{WORLDS}:AsyncCounter", {}),
     "gymnasium class": (f"{WORLDS}:Kaleidoscope", {}),
+    "file": ("file", {"root_directory": ROOT / "examples/notes/folder", "isolate": True}),
+    "safe cli": ("cli", {"isolate": True}),
+    "shell": ("cli", {"safe_mode": False, "isolate": True}),
+    "web": ("web", {"site": ROOT / "examples/shop/site", "allowed_hosts": [], "timeout": 5}),
+    "miniwob": ("miniwob", {"page": "click-button"}),
+    "question": ("question", {}),
 }
+PARTS = {"shell": "bubblewrap", "web": "chromium", "miniwob": "chromium"}
 
 
 async def settle(result):
@@ -33,19 +40,24 @@ async def local(name, **settings):
 
 
 async def play(environment, seed):
-    seen = [await settle(environment.reset(seed=seed, task={}))]
+    seen = [await settle(environment.reset(seed=seed, task={"prompt": "Go.", "answer": "go"}))]
     description = environment.describe()
     sampler = Sampler(description) if can_sample(description) else None
     if sampler:
         sampler.seed(seed)
     while not seen[-1].done:
-        seen.append(await settle(environment.step(sampler.draw() if sampler else "go")))
+        action = sampler.draw() if sampler else "go"
+        if len(seen) > 2 and "finish" in environment.get_available_actions():
+            action = Action("finish")
+        seen.append(await settle(environment.step(action)))
     return seen
 
 
 @pytest.mark.parametrize("place", [local, rollmill.spawn])
 @pytest.mark.parametrize("case", CASES)
-async def test_an_environment_keeps_the_contract(case, place, ray_instance):
+async def test_an_environment_keeps_the_contract(case, place, ray_instance, request):
+    if case in PARTS:
+        request.getfixturevalue(PARTS[case])
     name, settings = CASES[case]
     async with local(name, **settings) as reference, place(name, **settings) as environment:
         await play(environment, seed=9)

@@ -8,7 +8,7 @@ import pytest
 
 import rollmill
 from rollmill.runtime.config_file import load_config
-from support.tools import ROOT
+from support.tools import ROOT, write_tasks
 from support.worlds import Counter
 
 
@@ -87,7 +87,7 @@ def test_a_tool_calling_episode(run_config, llama):
 def test_a_real_overflow_keeps_the_turns_before_it(llama):
     class Wordy(Counter):
         def step(self, action):
-            return rollmill.Observation("word " * (2000 if super().step(action).text == "at 2" else 2))
+            return rollmill.Observation("word " * (3000 if super().step(action).text == "at 2" else 2))
 
     episode = rollmill.rollout(Wordy(), rollmill.ModelClient("smol", base_url=llama, sampling={"max_tokens": 4}))
     assert (episode.steps, len(episode.calls), episode.stop_reason) == (2, 2, "context_length")
@@ -101,3 +101,21 @@ def test_the_gymnasium_agent_in_a_loop_of_ones_own(llama):
     agent.observe(env.reset(seed=0)[0])
     assert env.action_space.contains(agent.act())
     assert agent.message_history[2]["role"] == "assistant" and agent.message_history[2]["content"]
+
+
+def test_questions(run_config):
+    assert {e.task_id: e.total_reward for e in run_config("questions_llm.yaml")}["capital"] == 1
+
+
+@pytest.mark.parametrize("name", ["web_shop.yaml", "shell_scripts.yaml", "file_notes.yaml"])
+def test_the_web_shell_and_file_tasks(name, llama, ray_instance, chromium, bubblewrap, tmp_path):
+    """The model is too small to solve them. What counts is that it acts, and is graded."""
+    config = load_config(ROOT / "configs" / name)
+    first = json.loads(config._locate(config.tasks).read_text().splitlines()[0])
+    policy = {"type": "llm", "model": "smol", "base_url": llama, "protocol": "text", "constrained": True}
+    policy |= {"sampling": {"max_tokens": 64, "temperature": 0}}
+    changes = [f"policy={json.dumps(policy)}", f"tasks={write_tasks(tmp_path, [first])}", "limits.max_steps=2"]
+    summary = rollmill.run(load_config(ROOT / "configs" / name, changes, str(tmp_path / "run")))
+    (episode,) = rollmill.load(summary.output)
+    assert episode.steps >= 1 and isinstance(episode.actions[0], rollmill.Action)
+    assert episode.total_reward is not None and str(episode.messages).count(first["prompt"]) == 1

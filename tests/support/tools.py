@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import socket
@@ -6,7 +7,10 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pyarrow.parquet as pq
+
+from rollmill import Action
 
 ROOT = Path(__file__).resolve().parents[2]
 ROLLMILL = str(Path(sys.executable).parent / "rollmill")
@@ -17,6 +21,22 @@ TIMING = ["started_at", "duration", "policy_seconds", "env_seconds"]
 
 def world(name, /, **settings):
     return {"type": f"{WORLDS}:{name}", **settings}
+
+
+def do(environment, name, /, **parameters):
+    return environment.step(Action(name, parameters)).data
+
+
+def living(processes):
+    def is_alive(process):
+        with contextlib.suppress(psutil.Error):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return list(filter(is_alive, processes))
+
+
+def processes_with(text):
+    return living(p for p in psutil.process_iter(["cmdline"]) if text in " ".join(p.info["cmdline"] or ()))
 
 
 def cli(*arguments, cwd=None, **variables):

@@ -1,0 +1,7 @@
+# Five MiniWoB++ tasks, with their own rewards. Needs the miniwob extra.
+environment: miniwob
+policy: ../examples/solvers.py:MiniWoB
+tasks: ../examples/miniwob_tasks.jsonl
+limits:
+  max_steps: 8
+output: ../runs/miniwob

@@ -1,0 +1,63 @@
+"""The blocking form of a built-in async environment."""
+
+import inspect
+from typing import Any, ClassVar
+
+from rollmill.environments.base import Environment
+from rollmill.environments.goals import AsyncGoalEnvironment
+from rollmill.environments.lanes import run_blocking
+from rollmill.environments.values import Observation, Task
+
+
+class BlockingForm(Environment):
+    """A run builds `_async_form` in this class's place. A user's subclass stays as it is, and may add actions."""
+
+    _async_form: ClassVar[type[AsyncGoalEnvironment]]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # Settings are checked against the signature.
+        if "_async_form" in vars(cls):
+            cls.__doc__, cls.__signature__ = cls._async_form.__doc__, inspect.signature(cls._async_form)  # type: ignore[attr-defined]
+        elif "__init__" in vars(cls):
+            cls.__signature__ = None  # type: ignore[attr-defined]
+
+    def __init__(self, *args: Any, **settings: Any) -> None:
+        self._inner = inner = self._async_form(*args, **settings)
+        self.name, self._default_slots = inner.name, inner._default_slots
+        if type(self).__doc__ is None and self.instructions is None:
+            self.instructions = inner.describe().instructions
+        self._declarations = inner._declarations | self._declarations  # type: ignore[misc]
+
+    def reset(self, *, seed: int | None = None, task: Task | None = None) -> Observation:
+        return run_blocking(lambda _: self._inner.reset(seed=seed, task=task))
+
+    def step(self, action: Any) -> Observation:
+        if self.get_current_observation() is None:
+            self.reset()
+        name = action.get("name") if isinstance(action, dict) else getattr(action, "name", action)
+        if str(name).strip().lower() in type(self)._declarations:
+            return super().step(action)
+        return run_blocking(lambda _: self._inner.step(action))
+
+    def close(self) -> None:
+        run_blocking(lambda _: self._inner.close())
+
+    def get_available_actions(self) -> list[str]:
+        names = [*self._inner.get_available_actions(), *super().get_available_actions()]
+        return list(dict.fromkeys(names))
+
+    def get_observation_space(self) -> Any:
+        return self._inner.get_observation_space()
+
+    def _check_task(self, task: Task) -> None:
+        self._inner._check_task(task)
+
+    def get_status(self) -> dict[str, Any]:
+        return self._inner.get_status() | {"steps": self.get_state().step_count}
+
+    def __getattr__(self, name: str) -> Any:
+        # Its settings and state; not its actions, which are coroutines of another loop.
+        if name.startswith("_") or name in self._async_form._declarations:
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        return getattr(self._inner, name)

@@ -1,0 +1,39 @@
+"""The `page` grader: a JavaScript predicate on the page where the episode ended."""
+
+import asyncio
+from typing import Any
+
+from rollmill.environments.blocking import BlockingForm
+from rollmill.environments.lanes import run_blocking
+from rollmill.environments.values import Task
+from rollmill.runtime.grading.answers import final_answer
+from rollmill.runtime.grading.grader import BuiltInGrader
+from rollmill.runtime.rollouts import Rollout
+
+
+class PagePredicate(BuiltInGrader):
+    """The expression sees `task` and `answer` as values. A number is the score; anything else counts as true or not."""
+
+    needs = "page"
+
+    def __init__(self, predicate: str | None = None, timeout: float = 15) -> None:
+        self._predicate, self._timeout = predicate, timeout
+
+    async def grade(self, episode: Rollout, task: Task, environment: Any) -> float:
+        predicate = self._predicate or task.get("predicate")
+        if not predicate:
+            raise ValueError('neither the grader nor the task has a "predicate"')
+        script = f"""async ([task, answer]) => {{
+            let value = await ({predicate.strip().rstrip(";")}\n);
+            if (typeof value === 'function') value = await value(task, answer);
+            return typeof value === 'number' ? value : Number(Boolean(value));
+        }}"""
+
+        async def evaluate(lane: object = None) -> float:
+            async with asyncio.timeout(self._timeout):
+                return float(await environment.page.evaluate(script, [task, final_answer(episode)]))
+
+        # The page of a user's subclass of the blocking form belongs to another event loop.
+        return await (
+            asyncio.to_thread(run_blocking, evaluate) if isinstance(environment, BlockingForm) else evaluate()
+        )

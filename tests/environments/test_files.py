@@ -1,0 +1,125 @@
+import os
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rollmill
+from rollmill import Action, FileEnvironment
+from rollmill.environments.sensitive import is_sensitive_name
+from support.tools import do
+
+
+@pytest.fixture
+def root(tmp_path):
+    root = tmp_path / "secret_project"  # only names below the root count
+    (root / "src").mkdir(parents=True)
+    (root / "src" / "main.py").write_text("print('é')\n")
+    (root / "tokenizer.py").write_text("words")
+    (root / ".env").write_text("KEY=1")
+    (tmp_path / "outside.txt").write_text("not for the agent")
+    return root
+
+
+def test_each_action_gives_its_documented_keys(root):
+    with FileEnvironment(root_directory=root) as env:
+        assert list(env.reset().data) == ["directory", "contents", "status"]
+        assert do(env, "list", path="./src") == {
+            "action": "list",
+            "path": f"{root}/src",
+            "contents": [{"name": "main.py", "type": "file", "path": f"{root}/src/main.py", "size": 12}],
+            "count": 1,
+        }
+        assert do(env, "READ", filepath="tokenizer.py")["content"] == "words"
+        assert do(env, "write", filepath="new/é.txt", content="é")["bytes_written"] == 2
+        assert do(env, "create_dir", dirname="a/b")["success"] and (root / "a/b").is_dir()
+        assert do(env, "search", pattern="*.py")["matches"] == ["src/main.py", "tokenizer.py"]
+        assert do(env, "navigate", path="src")["directory"] == f"{root}/src"
+        assert env.get_status() == {
+            "current_directory": f"{root}/src",
+            "root_directory": str(root),
+            "safe_mode": True,
+            "steps": 6,
+        }
+        assert [action.name for action, _ in env.get_history(n=2)] == ["search", "navigate"]
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "error"),
+    [
+        ("read", {"filepath": ".env"}, "Access denied: Sensitive file"),
+        ("read", {"filepath": "innocent"}, "Access denied: Sensitive file"),
+        ("write", {"filepath": "api_token.txt", "content": ""}, "Access denied: Sensitive file"),
+        ("read", {"filepath": "../outside.txt"}, "Access denied"),
+        ("read", {"filepath": "/etc/passwd"}, "Access denied"),
+        ("read", {"filepath": "out/outside.txt"}, "Access denied"),
+        ("write", {"filepath": "dangling", "content": "x"}, "Access denied"),
+        ("navigate", {"path": ".."}, "Access denied"),
+        ("create_dir", {"dirname": "out/made"}, "Access denied"),
+        ("read", {"filepath": "none"}, "File not found"),
+        ("read", {"filepath": "pipe"}, "Not a file"),
+        ("read", {"filepath": "a\0b"}, "Invalid path"),
+        ("read", {"filepath": "picture"}, "Binary file"),
+        ("read", {"filepath": "large"}, "File too large"),
+        ("write", {"filepath": "x", "content": "é" * 51}, "File too large"),
+        ("write", {"filepath": "tokenizer.py/x", "content": ""}, "File exists"),
+        ("list", {"path": "none"}, "Directory not found"),
+        ("navigate", {"path": "large"}, "Not a directory"),
+        ("delete", {}, "Unknown action"),
+    ],
+)
+def test_a_refusal_is_an_observation(root, name, parameters, error):
+    for link, target in {"out": "..", "innocent": ".env", "dangling": "../planted"}.items():
+        (root / link).symlink_to(target)
+    (root / "picture").write_bytes(b"\x89PNG\0")
+    (root / "large").write_text("x" * 101)
+    os.mkfifo(root / "pipe")
+    observation = FileEnvironment(root, max_file_size=100).step(Action(name, parameters))
+    assert observation.data["error"].startswith(error) and observation.metadata == {"error": True}
+    assert sorted(os.listdir(root.parent)) == ["outside.txt", "secret_project"]
+
+
+def test_sensitive_names_match_as_whole_words():
+    assert all(map(is_sensitive_name, [".env", ".env.local", "api_token.txt", "apiToken", "id_rsa.pub", "tls.key"]))
+    assert not any(map(is_sensitive_name, ["tokenizer.py", "secretary.txt", "environment.yml", "monkey", ".venv"]))
+
+
+def test_no_path_leads_out_of_the_root(root):
+    (root / "out").symlink_to(root.parent)
+    env = FileEnvironment(root, safe_mode=False, isolate=True)
+
+    @given(st.lists(st.sampled_from(["..", ".", "", "src", "out", "work", "outside.txt", "\\", "~"]), max_size=6))
+    def check(parts):
+        assert "not for the agent" not in str(do(env, "read", filepath="/".join(parts)))
+        do(env, "write", filepath="/".join([*parts, "planted"]), content="")
+        assert sorted(os.listdir(env.workspace.parent)) == ["tmp", "work"]
+
+    check()
+    env.close()
+    assert not list(root.parent.rglob("planted"))
+
+
+def test_a_private_workspace_hides_its_path_and_leaves_nothing(root):
+    with FileEnvironment(root, isolate=True) as env:
+        first = env.reset(task={"prompt": "Tidy up.", "files": {"src/extra.txt": "more"}})
+        do(env, "write", filepath="/work/tokenizer.py", content="changed")
+        assert do(env, "read", filepath="src/extra.txt")["filepath"] == "/work/src/extra.txt"
+        assert (first.data["goal"], first.data["directory"]) == ("Tidy up.", "/work")
+        workspace = env.workspace
+        assert env.step(Action("finish", {"answer": "done"})).terminated
+    assert not workspace.exists() and (root / "tokenizer.py").read_text() == "words"
+    with pytest.raises(rollmill.ConfigError, match="must be a relative path"):
+        env.reset(task={"files": {"../x": ""}})
+
+
+def test_a_react_agent_with_tools_around_it(root):
+    env, replies = FileEnvironment(root), iter(["Action: find\nAction Input: *.py", "Action: finish\nAction Input: 2"])
+    agent = rollmill.ReactAgent(name="File Assistant", provider=lambda messages: next(replies))
+
+    @agent.tool()
+    def find(pattern: str) -> str:
+        """Search for files."""
+        return "\n".join(do(env, "search", pattern=pattern)["matches"])
+
+    assert agent.run("How many?") == "2"
+    assert agent.last_episode.observations[1] == "src/main.py\ntokenizer.py"

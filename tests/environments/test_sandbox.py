@@ -1,0 +1,81 @@
+import shutil
+import socket
+import uuid
+
+import pytest
+
+import rollmill
+from rollmill import CLIEnvironment
+from rollmill.environments.shell import sandbox
+from support.tools import do, processes_with, wait_until
+
+
+@pytest.fixture
+def shell(bubblewrap):
+    opened = []
+
+    def shell(**settings):
+        opened.append(env := CLIEnvironment(safe_mode=False, isolate=True, **settings))
+        return lambda command: do(env, "execute", command=command)
+
+    yield shell
+    for env in opened:
+        env.close()
+
+
+def test_files_last_and_only_the_workspace_can_be_reached(shell, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-not-for-agents")
+    (tmp_path / "outside").write_text("x")
+    run = shell(variables={"GIVEN": "yes"})
+    assert run("echo hi > a; echo t > /tmp/t; pwd")["stdout"] == "/work\n"
+    assert run("cat a /tmp/t; echo $GIVEN")["stdout"] == "hi\nt\nyes\n"
+    assert shell()("ls /work /tmp")["stdout"] == "/tmp:\n\n/work:\n"
+    assert not any(run(line)["success"] for line in ("touch /usr/made", "touch /made", f"cat {tmp_path}/outside"))
+    assert "sk-not" not in str(run("env; cat /proc/*/environ"))
+
+
+def test_there_is_no_network_unless_asked(shell):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        line = f"echo > /dev/tcp/127.0.0.1/{server.getsockname()[1]}"
+        assert (shell()(line)["success"], shell(network=True)(line)["success"]) == (False, True)
+
+
+def test_time_output_memory_and_file_size_are_bounded(shell):
+    run = shell(max_output=100, max_memory=2**25, max_file_size=2**20)
+    assert run("cat")["exit_code"] == 0
+    assert run("yes")["stdout"] == "y\n" * 50 + "\n[cut: the command was stopped after 64 MiB of output]"
+    assert run("head -c 2000000 /dev/zero > big 2>/dev/null; wc -c < big")["stdout"] == f"{2**20}\n"
+    assert not run("x=$(head -c 50000000 /dev/zero | tr '\\0' a); echo ${#x}")["success"]
+    timed_out = shell(timeout=1)("echo before; sleep 100")
+    assert (timed_out["error"], timed_out["stdout"]) == ("Command timed out after 1 s", "before\n")
+
+
+@pytest.mark.parametrize(("kind", "start"), [("bubblewrap", "setsid"), ("none", "")])
+def test_no_process_outlives_its_command(shell, kind, start):
+    mark = f"999.{uuid.uuid4().int % 10**9}"
+    assert shell(sandbox=kind)(f"{start} sleep {mark} & sleep 0.1; echo started")["stdout"] == "started\n"
+    assert wait_until(lambda: not processes_with(f"sleep {mark}"), 5)
+
+
+def test_an_agent_that_kills_its_shell_is_told_and_plays_on(shell):
+    run = shell()
+    assert run("kill -9 $$")["exit_code"] == 137
+    run("kill -9 -1; chmod 0 /work")
+    assert "exit_code" in run("true")
+
+
+def test_without_a_sandbox_a_full_shell_must_be_asked_for(monkeypatch, tmp_path):
+    (tmp_path / "bash").symlink_to(shutil.which("bash"))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    config = {"environment": {"type": "cli", "safe_mode": False}, "policy": "random", "output": tmp_path / "run"}
+    with pytest.raises(rollmill.ConfigError, match=r"bwrap was not found.*sandbox: none"):
+        rollmill.run(config)
+    with CLIEnvironment(tmp_path, safe_mode=False, sandbox="none") as env:
+        assert do(env, "execute", command="echo $((6 * 7))")["stdout"] == "42\n"
+
+
+def test_a_sandbox_that_fails_to_start_is_no_result(shell, monkeypatch):
+    run = shell()
+    monkeypatch.setattr(sandbox, "_isolation", lambda: ("--no-such-option",))
+    with pytest.raises(rollmill.RollmillError, match="the shell did not start"):
+        run("true")

@@ -1,0 +1,182 @@
+"""Real Chromium, on pages that the tests serve on loopback."""
+
+import asyncio
+import contextlib
+import http.server
+import re
+import threading
+
+import psutil
+import pytest
+
+import rollmill
+from rollmill import Action, WebEnvironment
+from rollmill.environments.web import addresses
+from rollmill.environments.web.environment import AsyncWebEnvironment
+from support.tools import do, living
+
+pytestmark = pytest.mark.usefixtures("chromium")
+
+PAGES = {
+    "index.html": """<title>Home</title><h1>Welcome</h1><p class=story>One<p class=story>Two</p>
+        <form action=found.html><input id=search name=q><select name=size><option>S<option>Large</select></form>
+        <a href=found.html target=_blank>Elsewhere</a>
+        <button id=ask onclick="this.textContent = confirm('Sure?')">Ask</button>
+        <button id=spin onclick="setTimeout(() => { for (;;); })">Spin</button>
+        <div style="height: 3000px"></div><script>onscroll = () => document.title = scrollY</script>""",
+    "found.html": "<title>Found</title>Results",
+    "long.html": "<p>word</p>" * 500,
+    "frames.html": """<button onclick="this.textContent++; setInterval(() => {
+        holder.innerHTML = '<iframe src=found.html></iframe>' }, 30)">0</button><div id=holder></div>""",
+    ".hidden": "no",
+}
+
+
+@pytest.fixture
+def site(tmp_path):
+    for name, text in PAGES.items():
+        (tmp_path / name).write_text(text)
+    return tmp_path
+
+
+@pytest.fixture
+def servers():
+    """Starts servers that redirect `/to/URL`, embed `/embed/URL`, and keep the paths that they were asked for."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.server.asked.append(self.path)
+            _, kind, url = f"{self.path}/".split("/", 2)
+            self.send_response(302 if kind == "to" else 200)
+            self.send_header("Location", url)
+            self.send_header("Content-Type", "text/html")
+            self.end_headers()
+            embedded = f"<img src={url}><iframe src={url}></iframe><script>fetch('{url}')</script>"
+            self.wfile.write(f"<title>Served</title>{embedded * (kind == 'embed')}".encode())
+
+        def log_message(self, *_):
+            pass
+
+    with contextlib.ExitStack() as stack:
+
+        def start(host="127.0.0.1"):
+            server = stack.enter_context(http.server.ThreadingHTTPServer((host, 0), Handler))
+            server.asked, server.url = [], f"http://{host}:{server.server_port}"
+            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+            stack.callback(server.shutdown)
+            return server
+
+        yield start
+
+
+def test_each_action_gives_its_documented_keys(site):
+    with WebEnvironment(site=site, headless=True, browser_type="chromium") as env:
+        first = env.get_current_observation()
+        assert (first.data["url"], first.data["title"], first.image) == ("http://site.localhost/", "Home", None)
+        assert env.get_available_actions()[:5] == ["navigate", "click", "type", "scroll", "extract"]
+        assert do(env, "extract", selector=".story")["text"] == "One\nTwo"
+        assert do(env, "scroll")["direction"] == "down"
+        assert "576" in do(env, "wait", seconds=0.2)["title"]
+        assert do(env, "select", selector="select", option="Large")["result"] == "selected"
+        assert do(env, "type", selector="input#search", text="a'b")["text"] == "a'b"
+        assert do(env, "press", key="Enter")["url"] == "http://site.localhost/found.html?q=a%27b&size=Large"
+        assert do(env, "back")["url"] == "http://site.localhost/"
+        found = do(env, "navigate", url="found.html")
+        assert (found["title"], found["content"], found["status"]) == ("Found", "Results", 200)
+        assert env.step(Action("screenshot")).image.startswith(b"\x89PNG")
+        assert env.get_status() == {"url": "http://site.localhost/found.html", "title": "Found", "steps": 9}
+        assert do(env, "navigate", url="/.hidden")["status"] == 404
+
+
+def test_references_work_as_selectors_and_tabs_and_dialogs_are_reported(site):
+    with WebEnvironment(site=site, screenshots=True) as env:
+        reference = re.search(r'button "Ask" \[ref=(\w+)\]', env.get_current_observation().data["snapshot"])[1]
+        asked = do(env, "click", selector=reference)
+        assert asked["events"] == ["A dialog (confirm) was accepted: Sure?"] and "true" in asked["content"]
+        opened = do(env, "click", selector="text=Elsewhere")
+        assert opened["title"] == "Found" and "new tab" in opened["events"][0] and len(opened["tabs"]) == 2
+        assert do(env, "back")["title"] == "Home"
+        assert all(observation.image for _, observation in env.get_history())
+
+
+def test_a_mistake_is_an_observation_and_a_cut_is_marked(site):
+    with WebEnvironment("long.html", site=site, max_text=100) as env:
+        for name, parameters in [
+            ("click", {"selector": "e9999"}),
+            ("click", {"selector": "<<"}),
+            ("type", {"selector": "p", "text": "x"}),
+            ("press", {"key": "Nokey"}),
+            ("navigate", {"url": f"file://{site}/found.html"}),
+            ("back", {}),
+        ]:
+            observation = env.step(Action(name, parameters))
+            assert observation.metadata == {"error": True} and observation.data["url"].endswith("long.html")
+        assert all(
+            "[cut: " in observation.data[key] and len(observation.data[key]) < 200 for key in ("content", "snapshot")
+        )
+
+
+def test_frames_that_detach_do_not_repeat_the_action(site):
+    with WebEnvironment("frames.html", site=site) as env:
+        do(env, "click", selector="button")
+        assert [do(env, "extract", selector="button")["text"] for _ in range(3)] == ["1"] * 3
+
+
+@pytest.mark.parametrize("rule", ["allowed_hosts", "forbidden address"])
+def test_a_barred_host_is_not_reached_by_redirect_or_subresource(servers, rule, monkeypatch):
+    home, barred = servers(), servers("127.0.0.2")
+    if rule == "forbidden address":  # a loopback address stands in for a link-local one
+        monkeypatch.setattr(addresses, "is_forbidden_address", lambda text: text == "127.0.0.2")
+    with WebEnvironment(home.url, allowed_hosts=["127.0.0.1"] if rule == "allowed_hosts" else None) as env:
+        for url in (barred.url, f"{home.url}/to/{barred.url}", f"http://2130706434:{barred.server_port}"):
+            assert do(env, "navigate", url=url)["error"].startswith("Blocked")
+        assert do(env, "navigate", url=f"{home.url}/embed/{barred.url}")["title"] == "Served"
+        assert "error" in do(env, "navigate", url=f"{home.url}/to/file:///etc/passwd")
+    assert barred.asked == []
+
+
+def test_a_page_that_never_yields_fails_its_episode_alone(site):
+    with WebEnvironment(site=site) as env, WebEnvironment(site=site) as neighbour:
+        env._inner.timeout = 0.1
+        with pytest.raises(rollmill.RollmillError, match="did not respond"):
+            do(env, "click", selector="#spin")
+        assert do(neighbour, "extract", selector="h1")["text"] == "Welcome"
+        env._inner.timeout = 15
+        assert env.reset().data["title"] == "Home"
+
+
+async def test_a_dead_browser_is_a_failure_and_is_launched_again(site):
+    before = set(psutil.Process().children(recursive=True))
+    async with AsyncWebEnvironment(site=site) as env:
+        for process in set(psutil.Process().children(recursive=True)) - before:
+            with contextlib.suppress(psutil.Error):
+                if "chrom" in process.name():
+                    process.kill()
+        with pytest.raises(Exception, match=r"closed|crashed"):
+            await env.step(Action("click", {"selector": "#ask"}))
+        assert (await env.reset()).data["title"] == "Home"
+        started = set(psutil.Process().children(recursive=True)) - before
+    async with asyncio.timeout(10):
+        while living(started):
+            await asyncio.sleep(0.05)
+
+
+def test_a_missing_browser_names_the_install_command(monkeypatch, tmp_path):
+    monkeypatch.setenv("PLAYWRIGHT_BROWSERS_PATH", str(tmp_path))
+    with pytest.raises(rollmill.ConfigError, match="playwright install webkit"):
+        WebEnvironment(browser_type="webkit").__enter__()
+
+
+def test_a_start_page_that_is_down_is_a_failure(site):
+    with pytest.raises(rollmill.RollmillError, match="HTTP 404"):
+        WebEnvironment("none.html", site=site).__enter__()
+
+
+def test_a_subclass_may_add_actions(site):
+    class Shop(WebEnvironment):
+        @rollmill.action
+        def hint(self):
+            return "Look closer."
+
+    with Shop(site=site) as env:
+        assert (do(env, "hint"), do(env, "extract", selector="h1")["text"]) == ("Look closer.", "Welcome")
