@@ -1,6 +1,7 @@
 """Ray for as long as it is needed: the caller's own instance, a cluster to join, or an embedded one."""
 
 import contextlib
+import enum
 import logging
 import os
 import socket
@@ -21,9 +22,14 @@ _users: set[object] = set()
 _started: str | None = None  # the address that we connected to, unless the caller did
 
 
+class Instance(enum.Enum):
+    EMBEDDED = "ours, which no node can join"
+    CALLERS = "one node, started by the calling program"
+    CLUSTER = "one that may have other nodes, now or later"
+
+
 @contextlib.asynccontextmanager
-async def connected(address: str | None = None) -> AsyncIterator[bool]:
-    """Yields whether the instance is an embedded one, which no node can join later."""
+async def connected(address: str | None = None) -> AsyncIterator[Instance]:
     user = object()
     try:
         yield await _lane.call(partial(_enter, user, address or os.environ.get("RAY_ADDRESS") or "local"))
@@ -31,7 +37,7 @@ async def connected(address: str | None = None) -> AsyncIterator[bool]:
         await _lane.call(partial(_leave, user))
 
 
-def _enter(user: object, address: str) -> bool:
+def _enter(user: object, address: str) -> Instance:
     global _started
     if not ray.is_initialized():
         if address == "local":
@@ -44,7 +50,9 @@ def _enter(user: object, address: str) -> bool:
             _ending.callback(ray.shutdown)
         _started = address
     _users.add(user)
-    return _started == "local"
+    if _started == "local":
+        return Instance.EMBEDDED
+    return Instance.CALLERS if _started is None and embedded.is_lone_head() else Instance.CLUSTER
 
 
 def _join(address: str) -> None:

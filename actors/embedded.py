@@ -57,6 +57,11 @@ def _patched() -> Iterator[None]:
         yield
 
 
+def is_lone_head() -> bool:
+    """Whether this process started the Ray instance that it is connected to."""
+    return worker._global_node is not None and bool(worker._global_node.is_head())
+
+
 def usable_cpus() -> int:
     """Ray knows of container quotas, but not of the affinity mask that Slurm sets."""
     quota = int(get_num_cpus(override_docker_cpu_warning=True))

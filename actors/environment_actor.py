@@ -1,15 +1,18 @@
 """The Ray actor in which environments live: one that a caller steps, or many that a run's worker plays."""
 
 import asyncio
+import functools
 import gc
 import sys
 from typing import Any
 
+import psutil
 import ray
 
 from rollmill.actors.meter import RemoteMeter
 from rollmill.actors.parcels import pack, unpack
-from rollmill.environments import logs
+from rollmill.actors.shipping import Shipment
+from rollmill.environments import logs, scratch
 from rollmill.environments.errors import explain
 from rollmill.environments.hosting import Host, HostedEnvironment
 from rollmill.environments.lanes import Lane
@@ -19,19 +22,21 @@ from rollmill.environments.secrets import redact
 from rollmill.runtime.blueprint import Surroundings
 from rollmill.runtime.plan import Job
 from rollmill.runtime.scheduler import WorkerLost
+from rollmill.runtime.sentry import Sentry
 from rollmill.runtime.worker import Report, Worker
 
 
 class EnvironmentActor:
-    def __init__(self, surroundings: Surroundings) -> None:
-        surroundings.adopt()
+    def __init__(self, surroundings: Surroundings, shipment: Shipment | None = None) -> None:
+        self._mirror = shipment.unpack() if shipment else None
+        surroundings.adopt(self._mirror)
         sys.stdout = sys.stderr  # Ray forwards both to the driver, whose stdout is for results
         self._turn = asyncio.Lock()  # Ray would let a second `step` in while the first is waiting
 
     # One environment, stepped from outside.
 
     async def open(self, parcel: bytes) -> bytes:
-        recipe: Recipe = unpack(parcel)
+        recipe: Recipe = unpack(parcel).at(self._mirror)
         factory = recipe.load()
         self._host = Host(Lane())
         self._environment = await HostedEnvironment.build(factory, recipe.bind(factory), self._host)
@@ -55,23 +60,37 @@ class EnvironmentActor:
 
     # Many environments, with the policy and the episode loop beside them.
 
-    async def start_worker(self, parcel: bytes, slots: int, run_id: str, name: str, ledger: Any) -> str | None:
+    async def start_worker(
+        self, parcel: bytes, slots: int, run_id: str, name: str, ledger: Any, memory: int | None
+    ) -> str | None:
         """Returns what went wrong, if anything did."""
         logs.capture_structlog()
         follow_tasks_and_threads(asyncio.get_running_loop())
         try:
-            self._worker = Worker(unpack(parcel), slots, run_id, name, None if ledger is None else RemoteMeter(ledger))
+            blueprint = unpack(parcel).at(self._mirror)
+            self._worker = Worker(blueprint, slots, run_id, name, None if ledger is None else RemoteMeter(ledger))
         except Exception as error:
             return redact(explain(error))
+        if memory and (used := psutil.Process().memory_info().rss) > memory:
+            return f"it takes {used / 2**20:.0f} MiB before any episode, which is over resources.memory"
+        self._sentry = Sentry(self._worker, blueprint.limits.step_timeout, memory)
         gc.freeze()  # the collector need not walk the imported modules again and again
         gc.set_threshold(10_000)  # nor an episode's steps while they are piling up
         return None
 
-    async def exchange(self, jobs: list[Job]) -> Report:
-        return await self._worker.exchange(jobs)
+    async def exchange(self, jobs: list[Job], slots: int) -> Report:
+        return await self._worker.exchange(jobs, slots)
+
+    @ray.method(concurrency_group="sentry")
+    def watch(self) -> WorkerLost:
+        """On a thread of its own, so that it can answer while the others cannot."""
+        return self._sentry.watch()
 
     async def drain(self, grace: float) -> Report:
-        return await self._worker.drain(grace)
+        report = await self._worker.drain(grace)
+        if self._mirror:
+            await asyncio.to_thread(scratch.let_go, self._mirror)
+        return report
 
 
 def require_ray() -> None:
@@ -85,17 +104,30 @@ def kill(actor: Any) -> None:
         ray.kill(actor)
 
 
-def launch(surroundings: Surroundings, **options: Any) -> Any:
+def launch(surroundings: Surroundings, shipment: Any, **options: Any) -> Any:
     require_ray()
-    return ray.remote(EnvironmentActor).options(**options).remote(surroundings)
+    return _actor_class().options(**options).remote(surroundings, shipment)
 
 
-def cause_of(error: ray.exceptions.RayError) -> str:
+@functools.cache
+def _actor_class() -> Any:
+    return ray.remote(concurrency_groups={"sentry": 1})(EnvironmentActor)  # type: ignore[call-overload]
+
+
+def loss_from(error: ray.exceptions.RayError) -> WorkerLost:
+    # An actor is unavailable when the network to it is, which Ray may take a minute to blame on its node.
+    is_accident = isinstance(error, ray.exceptions.ActorUnavailableError) and "keepalive" in str(error).lower()
+    if is_accident or "node has died" in str(error) or getattr(error, "preempted", False):
+        return WorkerLost("its node died, or was cut off", is_accident=True)
+    return WorkerLost(_cause_of(error))
+
+
+def _cause_of(error: ray.exceptions.RayError) -> str:
     """One line, without the ids and addresses that would make each loss look like a new cause."""
     if isinstance(error, ray.exceptions.RayTaskError):
         return redact(explain(error.cause))
     if isinstance(error, ray.exceptions.OutOfMemoryError) or "low on memory" in str(error):
         return "Ray killed it because its node ran out of memory"
-    if isinstance(error, ray.exceptions.ActorDiedError) and not error.actor_init_failed:
-        return "its node died" if "node has died" in str(error) else "its process died (a crash, an exit or a kill)"
+    if isinstance(error, ray.exceptions.RayActorError) and not error.actor_init_failed:
+        return "its process died (a crash, an exit or a kill)"
     return redact(str(error).strip().splitlines()[-1])

@@ -24,10 +24,10 @@ class LedgerActor:
         self._ledger.settle(ticket, tokens, cost)
 
 
-def launch_ledger(allowance: Allowance, spent: Usage, callers: int) -> Any:
+def launch_ledger(allowance: Allowance, spent: Usage) -> Any:
     beside_driver = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
     # With room for every caller to wait at once, and for the settlements that they are waiting for.
-    options = {"num_cpus": 0, "max_concurrency": 2 * callers + 1000, "scheduling_strategy": beside_driver}
+    options = {"num_cpus": 0, "max_concurrency": 1_000_000, "scheduling_strategy": beside_driver}
     return ray.remote(LedgerActor).options(**options).remote(allowance, spent.tokens, spent.cost)
 
 

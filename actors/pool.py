@@ -3,13 +3,18 @@
 import asyncio
 import itertools
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray.runtime_env import RuntimeEnv
 
-from rollmill.actors.environment_actor import cause_of, kill, launch, require_ray
+from rollmill.actors.cluster import Instance
+from rollmill.actors.environment_actor import kill, launch, loss_from, require_ray
 from rollmill.actors.meter import launch_ledger
+from rollmill.actors.shipping import Shipment
 from rollmill.environments.errors import ConfigError
+from rollmill.environments.secrets import redact
 from rollmill.policies.ledger import Allowance, Usage
 from rollmill.runtime.blueprint import Surroundings
 from rollmill.runtime.config import Resources
@@ -18,70 +23,117 @@ from rollmill.runtime.scheduler import WorkerLost
 from rollmill.runtime.worker import Report
 
 
-def cluster_cpus() -> int:
-    return int(ray.cluster_resources().get("CPU", 0))
+def check_runtime_env(resources: Resources) -> None:
+    given = resources.runtime_env
+    if unknown := sorted(set(given) - RuntimeEnv.known_fields):
+        raise ConfigError(f'resources.runtime_env: Ray has no field "{unknown[0]}"')
+    try:
+        if given:
+            ray.remote(runtime_env=given)(type("Trial", (), {}))
+    except Exception as error:
+        raise ConfigError(redact(f"resources.runtime_env: {error}")) from None
+
+
+def _needs(resources: Resources, cpus: float) -> dict[str, float]:
+    needs = {"CPU": cpus, "GPU": resources.gpus, "memory": resources.memory or 0, **resources.custom}
+    return {name: amount for name, amount in needs.items() if amount}
+
+
+def room_for_actors(resources: Resources) -> int:
+    """How many the live nodes could hold, at no more than one for each CPU."""
+    if not ray.is_initialized():
+        return 0
+    needs = _needs(resources, max(resources.cpus or 1, 1))
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return sum(min(int(node.get(name, 0) / amount + 1e-9) for name, amount in needs.items()) for node in nodes)
 
 
 class ActorWorker:
     def __init__(self, actor: Any, name: str) -> None:
         self.actor, self.name = actor, name
+        self._verdict: asyncio.Task[Any] | None = None
 
     async def call(self, method: str, *args: Any) -> Any:
         require_ray()
         try:
             return await getattr(self.actor, method).remote(*args)
         except ray.exceptions.RayError as error:
-            raise WorkerLost(cause_of(error)) from None
+            raise loss_from(error) from None
 
-    async def exchange(self, jobs: list[Job]) -> Report:
-        report: Report = await self.call("exchange", jobs)
+    async def exchange(self, jobs: list[Job], slots: int) -> Report:
+        self._verdict = self._verdict or asyncio.create_task(self._await_verdict())
+        try:
+            report: Report = await self.call("exchange", jobs, slots)
+        except WorkerLost as loss:
+            raise (self._verdict.done() and self._verdict.result()) or loss from None
         return report
+
+    async def _await_verdict(self) -> WorkerLost | None:
+        try:
+            verdict: WorkerLost = await self.call("watch")
+        except WorkerLost:
+            return None
+        kill(self.actor)  # which ends the exchange
+        return verdict
 
     async def drain(self, grace: float) -> Report:
         report: Report = await self.call("drain", grace)
         return report
 
     def kill(self) -> None:
+        if self._verdict:
+            self._verdict.cancel()
         kill(self.actor)
 
 
+@dataclass(frozen=True, slots=True)
+class Kit:
+    """All that an actor is given."""
+
+    blueprint: bytes
+    surroundings: Surroundings
+    shipment: Shipment | None
+    run_id: str
+
+
 class ActorPool:
-    def __init__(
-        self, blueprint: bytes, surroundings: Surroundings, run_id: str, resources: Resources, slots: list[int]
-    ) -> None:
-        self._blueprint, self._surroundings, self._run_id = blueprint, surroundings, run_id
-        self._callers = sum(slots)
+    def __init__(self, kit: Kit, resources: Resources, slots: list[int], instance: Instance) -> None:
+        self._kit, self._memory = kit, resources.memory
+        self._shipment = kit.shipment and ray.put(kit.shipment)  # its list of files is sent once for each node
         self._numbers = itertools.count()
         self._ledger: Any = None
         cpus = resources.cpus
-        if cpus is None:  # a whole CPU each if there are enough, or else an even share, so that all fit
+        if cpus is None and instance is not Instance.CLUSTER:  # no node will join, so the CPUs are shared out
             free = int(ray.available_resources().get("CPU", 0))
             cpus = math.floor(1000 / math.ceil(len(slots) / free)) / 1000 if free else 0
-        self._needs = {"CPU": cpus, "GPU": resources.gpus, **resources.custom}
-        self._options = {"num_cpus": cpus, "num_gpus": resources.gpus, "resources": resources.custom}
+        self._needs = _needs(resources, 1 if cpus is None else cpus)
+        self._options = {
+            "num_cpus": self._needs.get("CPU", 0),
+            "num_gpus": resources.gpus,
+            "memory": resources.memory,
+            "resources": resources.custom,
+            "runtime_env": resources.runtime_env or None,
+        }
+        if instance is Instance.EMBEDDED:
+            total = ray.cluster_resources()
+            for name, amount in self._needs.items():
+                if amount > total.get(name, 0):
+                    has = _amount(name, total.get(name, 0))
+                    raise ConfigError(f"each actor needs {_amount(name, amount)} {name}, but this machine has {has}")
 
     def needs(self) -> str:
-        free = ray.available_resources() if ray.is_initialized() else {}
-        listed = [f"{amount:g} {name} ({free.get(name, 0):g} free)" for name, amount in self._needs.items() if amount]
-        return ", ".join(listed) or "only a worker process"
-
-    def require_fit(self) -> None:
-        """For a cluster that cannot grow."""
-        total = ray.cluster_resources()
-        for name, amount in self._needs.items():
-            if amount > total.get(name, 0):
-                raise ConfigError(f"each actor needs {amount:g} {name}, but this machine has {total.get(name, 0):g}")
+        return ", ".join(f"{_amount(name, n)} {name}" for name, n in self._needs.items()) or "only a worker process"
 
     def limit_spending(self, allowance: Allowance, spent: Usage) -> None:
-        self._ledger = launch_ledger(allowance, spent, self._callers)
+        self._ledger = launch_ledger(allowance, spent)
 
     async def start(self, slots: int) -> ActorWorker:
-        actor = launch(self._surroundings, scheduling_strategy="SPREAD", **self._options)
+        kit = self._kit
+        actor = launch(kit.surroundings, self._shipment, scheduling_strategy="SPREAD", **self._options)
         worker = ActorWorker(actor, f"actor-{next(self._numbers)}")
         try:
-            if problem := await worker.call(
-                "start_worker", self._blueprint, slots, self._run_id, worker.name, self._ledger
-            ):
+            arguments = kit.blueprint, slots, kit.run_id, worker.name, self._ledger, self._memory
+            if problem := await worker.call("start_worker", *arguments):
                 raise WorkerLost(problem)
         except (WorkerLost, asyncio.CancelledError):
             worker.kill()
@@ -91,3 +143,7 @@ class ActorPool:
     def close(self) -> None:
         if self._ledger is not None:
             kill(self._ledger)
+
+
+def _amount(name: str, value: float) -> str:
+    return f"{value / 2**30:.3g} GiB" if name == "memory" and value else f"{value:g}"

@@ -8,9 +8,10 @@ from typing import Any
 
 import ray
 
-from rollmill.actors.cluster import connected
-from rollmill.actors.environment_actor import cause_of, kill, launch, require_ray
+from rollmill.actors.cluster import Instance, connected
+from rollmill.actors.environment_actor import kill, launch, loss_from, require_ray
 from rollmill.actors.parcels import pack, pack_with_code, unpack
+from rollmill.actors.shipping import ship
 from rollmill.environments import variables
 from rollmill.environments.base import AsyncEnvironment
 from rollmill.environments.errors import RollmillError
@@ -73,7 +74,7 @@ class RemoteEnvironment(AsyncEnvironment):
             cause.add_note(f"In the environment's actor:\n{error}")
             raise cause from None
         except ray.exceptions.RayError as error:
-            self._end(f"its actor was lost: {cause_of(error)}")
+            self._end(f"its actor was lost: {loss_from(error)}")
             raise RollmillError(f"{method} failed, because {self._gone}") from None
         except TimeoutError:
             self._end(f"{method} took over {self._step_timeout:g} s (step_timeout)")  # only a kill stops blocked code
@@ -88,9 +89,11 @@ async def spawn(
     make_importable(Path.cwd())
     recipe = Recipe(ENVIRONMENTS.target(environment), settings)
     recipe.bind(recipe.load())  # bad input fails before Ray starts
-    parcel = pack_with_code(recipe, [recipe])
-    async with connected():
-        remote = RemoteEnvironment(launch(Surroundings.here(variables.names_in(settings)), num_cpus=0), step_timeout)
+    parcel = pack_with_code(recipe.pinned(), [recipe])
+    async with connected() as instance:
+        shipment = ship([recipe], recipe.base) if instance is Instance.CLUSTER else None
+        actor = launch(Surroundings.here(variables.names_in(settings)), shipment, num_cpus=0)
+        remote = RemoteEnvironment(actor, step_timeout)
         try:
             await remote._open(parcel)
         except BaseException:

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from rollmill._printing import episode_text, printable, stats_text, summary_text
+from rollmill._printing import episode_text, one_line, printable, stats_text, summary_text
 from rollmill.environments.errors import ConfigError, RollmillError, explain, locate
 from rollmill.environments.secrets import redact
 
@@ -112,6 +112,20 @@ def stats(
 
         figures = stats(run)
         print(json.dumps(figures, indent=2) if as_json else stats_text(figures))
+
+
+@app.command()
+def verify(run: Annotated[str, typer.Argument(help="A run's output folder.")]) -> None:
+    """Check that a run's shards are whole, and hold each planned episode once."""
+    with _exit_codes():
+        from rollmill.runtime.dataset.audit import verify
+
+        audit = verify(run)
+        for fault in audit.faults:
+            print(f"fault: {one_line(fault, 1200)}")
+        verdict = "not sound" if audit.faults else "sound"
+        print(f"{verdict}: {audit.episodes:,} of {audit.planned:,} episodes, in {audit.shards:,} shard(s)")
+    raise typer.Exit(1 if audit.faults else 0)
 
 
 def main() -> None:

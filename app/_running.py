@@ -2,18 +2,22 @@
 
 import asyncio
 import contextlib
+from collections.abc import AsyncIterator
 from typing import Any
 
-from rollmill.actors.cluster import connected
+from rollmill.actors.cluster import Instance, connected
+from rollmill.actors.metrics import RayGauges
 from rollmill.actors.parcels import pack_with_code
-from rollmill.actors.pool import ActorPool, cluster_cpus
+from rollmill.actors.pool import ActorPool, Kit, check_runtime_env, room_for_actors
+from rollmill.actors.shipping import ship
 from rollmill.environments import logs, scratch
 from rollmill.environments.errors import ConfigError
-from rollmill.environments.lanes import run_blocking
+from rollmill.environments.lanes import Lane, run_blocking
 from rollmill.runtime.backlog import Backlog
 from rollmill.runtime.blueprint import Prepared, prepare
 from rollmill.runtime.config import RunConfig
 from rollmill.runtime.config_file import ConfigSource, load_config
+from rollmill.runtime.dataset.bucket import open_folder
 from rollmill.runtime.dataset.folder import RunFolder
 from rollmill.runtime.dataset.sink import count_written
 from rollmill.runtime.manifest import new_manifest, resumed_manifest
@@ -40,9 +44,10 @@ async def arun(config: ConfigSource) -> RunSummary:
 
 async def execute(config: RunConfig, onlooker: Onlooker) -> RunSummary:
     journal, fields = Journal(onlooker.warn), {"actor": "driver"}
-    with contextlib.ExitStack() as stack:
+    async with contextlib.AsyncExitStack() as stack:
         stack.callback(logs.destination.reset, logs.destination.set(logs.Destination(journal.write, fields)))
-        folder = RunFolder(config._locate(config.output))
+        folder = open_folder(config._destination)
+        check_runtime_env(config.resources)
         folder.earlier_manifest()
         tasks = Tasks(config.tasks) if isinstance(config.tasks, int) else TaskFile(config._locate(config.tasks))
         stack.callback(tasks.close)
@@ -55,13 +60,31 @@ async def execute(config: RunConfig, onlooker: Onlooker) -> RunSummary:
         if not _was_finished(folder, manifest):
             await prepared.preflight()
 
-        stack.enter_context(folder.claim())
+        await stack.enter_async_context(_claimed(folder))
         stack.callback(scratch.sweep)  # the workspaces of actors that were killed
         manifest = resumed_manifest(folder, fresh, tasks)  # again, now that no other run can change it
+        for edit in manifest["source_edits"]:
+            if edit["at"] == fresh["created_at"]:
+                logs.log.warning("edited_since_the_last_start", files=", ".join(edit["files"]))
         plan = Plan(tasks, config.group_size)
         totals = await asyncio.to_thread(count_written, folder, plan)
         recorder = Recorder(folder, manifest, prepared.blueprint, plan, totals, journal)
         return await _Run(config, prepared, parcel, folder, plan, recorder, onlooker).collect(manifest["run_id"])
+
+
+@contextlib.asynccontextmanager
+async def _claimed(folder: RunFolder) -> AsyncIterator[None]:
+    """On a thread, since a lease may have to be waited for. A claim that comes after a cancellation is given up."""
+    lane, held = Lane(), contextlib.ExitStack()
+    try:
+        await lane.call(lambda: held.enter_context(folder.claim()))
+        yield
+    finally:
+        if lane.is_stuck:
+            lane.submit(held.close)
+        else:
+            await lane.call(held.close)
+        lane.close()
 
 
 def _was_finished(folder: RunFolder, manifest: dict[str, Any]) -> bool:
@@ -95,13 +118,11 @@ class _Run:
             return await self._conclude()
         self._onlooker.show(self._summary())
         resources = self._config.resources
-        async with connected(resources.address) as is_embedded:
-            slots = slots_per_actor(resources, self._prepared, cluster_cpus(), self._backlog.unfinished)
-            with contextlib.closing(
-                ActorPool(self._parcel, self._prepared.surroundings, run_id, resources, slots)
-            ) as pool:
-                if is_embedded:
-                    pool.require_fit()
+        async with connected(resources.address) as instance:
+            slots = self._slots(room_for_actors(resources))
+            with contextlib.closing(ActorPool(self._kit(run_id, instance), resources, slots, instance)) as pool:
+                if instance is not Instance.EMBEDDED:
+                    self._recorder.gauges = RayGauges(run_id)
                 logs.log.info("run_started", missing=self._backlog.unfinished, actors=len(slots), slots=sum(slots))
                 await self._recorder.save_state("running")
                 if self._recorder.sink.failure:
@@ -111,13 +132,31 @@ class _Run:
                 limits = self._config.limits
                 self._scheduler = Scheduler(self._backlog, pool, self._recorder, slots, limits, resources.start_timeout)
                 try:
-                    await self._watch(self._scheduler)
+                    await self._watch(self._scheduler, instance)
                 finally:
                     summary = await self._conclude()
         return summary
 
-    async def _watch(self, scheduler: Scheduler) -> None:
+    def _slots(self, room: int) -> list[int]:
+        return slots_per_actor(self._config.resources, self._prepared, room, max(1, self._backlog.unfinished))
+
+    def _kit(self, run_id: str, instance: Instance) -> Kit:
+        config, shipment = self._config, None
+        if instance is Instance.CLUSTER:
+            extras = map(config._locate, config.resources.files)
+            shipment = ship(self._prepared.blueprint.recipes, config._base, extras, self._folder.location)
+        return Kit(self._parcel, self._prepared.surroundings, shipment, run_id)
+
+    async def _take_up_new_nodes(self, scheduler: Scheduler) -> None:
+        with contextlib.closing(Lane()) as lane:  # the call blocks for as long as the head is away
+            while True:
+                await asyncio.sleep(2)
+                with contextlib.suppress(Exception):
+                    scheduler.grow(self._slots(await lane.call(lambda: room_for_actors(self._config.resources))))
+
+    async def _watch(self, scheduler: Scheduler, instance: Instance) -> None:
         scheduling = asyncio.create_task(scheduler.run())
+        growing = asyncio.create_task(self._take_up_new_nodes(scheduler)) if instance is Instance.CLUSTER else None
         try:
             while not scheduling.done():
                 await asyncio.wait([scheduling], timeout=0.25)
@@ -125,7 +164,11 @@ class _Run:
                 if failure := self._recorder.sink.failure:
                     scheduler.stop(failure)
                 self._onlooker.show(self._summary())
+                self._recorder.gauges.level("actors", scheduler.actors)
+                self._recorder.gauges.level("episodes_left", self._backlog.unfinished)
         finally:
+            if growing:
+                growing.cancel()
             scheduler.stop("interrupted")  # only a cancellation finds it still running
             await scheduling
 
@@ -133,7 +176,7 @@ class _Run:
         sink = self._recorder.sink
         await sink.flush()
         if sink.failure:  # what was counted as it came may not all be on disk
-            sink.totals = count_written(self._folder, Plan(self._plan.tasks, self._plan.group_size))
+            sink.totals = sink.saved
         self._stopped = sink.failure or self._stopped or (self._scheduler.stopped if self._scheduler else None)
         if sink.totals.episodes == self._plan.size:
             self._stopped = None
@@ -148,7 +191,7 @@ class _Run:
         began = self._scheduler and self._scheduler.first_ready
         latencies = sorted(usage.latencies)
         return RunSummary(
-            output=self._folder.path,
+            output=self._folder.location,
             planned=self._plan.size,
             episodes=totals.episodes,
             failed=backlog.failed,

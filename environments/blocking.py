@@ -13,6 +13,7 @@ class BlockingForm(Environment):
     """A run builds `_async_form` in this class's place. A user's subclass stays as it is, and may add actions."""
 
     _async_form: ClassVar[type[AsyncGoalEnvironment]]
+    _paths_of_the_node = ("executable", "mounts")
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -1,9 +1,11 @@
 """From a name in a config to a user's class or function, and the arguments to call it with."""
 
+import dataclasses
 import hashlib
 import importlib
 import importlib.util
 import inspect
+import os
 import sys
 import sysconfig
 import types
@@ -29,9 +31,38 @@ class Recipe:
     target: Target
     arguments: Mapping[str, Any] = field(default_factory=dict)
     base: Path = field(default_factory=Path.cwd)
+    places: Mapping[str, Path] = field(default_factory=dict)
+    """Where its paths lead, by how they were written, if that was settled on another node."""
 
     def load(self) -> Callable[..., Any]:
-        return load_target(self.target, self.base) if isinstance(self.target, str) else self.target
+        return _load_target(self.target, self._locate) if isinstance(self.target, str) else self.target
+
+    def _locate(self, written: str | Path) -> Path:
+        return self.places.get(str(written)) or self.base / Path(written).expanduser()
+
+    def paths(self) -> dict[str, Path]:
+        """The files and folders that its settings name. Not those that the code expects of each node."""
+        code = self.load()
+        try:
+            parameters = inspect.signature(code).parameters
+        except (TypeError, ValueError):
+            return {}
+        found: dict[str, Path] = {}
+        for name in self.arguments.keys() - set(getattr(code, "_paths_of_the_node", ())):
+            if any(option in (Path, list[Path]) for option in _options(_hint(code, parameters.get(name)))):
+                value = variables.resolve(self.arguments[name])
+                items = value if isinstance(value, list) else [value]
+                found |= {str(item): self._locate(item).resolve() for item in items if isinstance(item, str | Path)}
+        return found
+
+    def pinned(self) -> "Recipe":
+        """With its paths settled here, for a node whose home folder and links are not the driver's."""
+        source = self.target.rpartition(":")[0] if isinstance(self.target, str) else ""
+        file = {source: self._locate(source).resolve()} if source.endswith(".py") else {}
+        return dataclasses.replace(self, places=self.paths() | file)
+
+    def at(self, mirror: Path | None) -> "Recipe":
+        return dataclasses.replace(self, places={key: mirrored(path, mirror) for key, path in self.places.items()})
 
     def bind(self, function: Callable[..., Any], given: int | Iterable[str] = 0) -> dict[str, Any]:
         """The arguments, checked against the signature, with `${env:NAME}` read and paths made absolute.
@@ -64,11 +95,11 @@ class Recipe:
 
     def _convert(self, name: str, written: Any, hint: Any) -> Any:
         value = variables.resolve(written)
-        options = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+        options = _options(hint)
         if Path in options and isinstance(value, str | Path):
-            return self.base / Path(value).expanduser()
+            return self._locate(value)
         if list[Path] in options and isinstance(value, list):
-            return [self.base / Path(item).expanduser() for item in value]
+            return list(map(self._locate, value))
         is_misspelt = isinstance(value, str) or (type(value) is float and float not in options)
         if is_misspelt and set(options) <= {int, float, bool, type(None)}:
             try:
@@ -76,6 +107,15 @@ class Recipe:
             except (msgspec.ValidationError, TypeError):
                 raise ConfigError(f'the setting "{name}" must be {options[0].__name__}, not "{written}"') from None
         return value
+
+
+def mirrored(path: Path, mirror: Path | None) -> Path:
+    """A path of the driver's, in a node's copy of its files if it is among them."""
+    return copy if mirror and os.path.lexists(copy := mirror / path.relative_to(path.anchor)) else path
+
+
+def _options(hint: Any) -> tuple[Any, ...]:
+    return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
 
 
 def _hint(function: Callable[..., Any], parameter: inspect.Parameter | None) -> Any:
@@ -113,11 +153,11 @@ def make_importable(folder: Path | str) -> None:
         importlib.invalidate_caches()
 
 
-def load_target(target: str, base: Path) -> Callable[..., Any]:
+def _load_target(target: str, locate_file: Callable[[str], Path]) -> Callable[..., Any]:
     source, _, attribute = target.rpartition(":")
     if not source or not attribute:
         raise ConfigError(f'"{target}" must be written as file.py:Name or package.module:Name')
-    path = (base / Path(source).expanduser()).resolve() if source.endswith(".py") else None
+    path = locate_file(source).resolve() if source.endswith(".py") else None
     if path and not path.is_file():
         raise ConfigError(f"{path}: no such file")
     try:

@@ -14,6 +14,9 @@ _NUMBER = re.compile(
     r"(?P<sign>(?<![\w)])-\$?)?(?P<digits>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|\.\d+)"
     r"(?P<exponent>[eE][-+]?\d{1,3})?(?:\s?/\s?(?P<below>\d+(?:\.\d+)?))?"
 )
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}")
+_LATEX_UNIT = re.compile(r"(?<=[A-Za-z}])\^\{?[23]\}?")
+_IN_A_FORMULA = re.compile(r"(\^|\\?sqrt|\})[{(]\s*$|[\^√]$")  # the 2 of a root or a power is not the answer
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +34,8 @@ class Matcher:
         options = expected if isinstance(expected, list) else [expected]
         if not options or not all(isinstance(option, str | int | float) for option in options):
             raise ValueError(f"the expected answer must be text, a number or a list of those, not {expected!r:.80}")
-        return any([self._matches(answer, str(option)) for option in options])  # noqa: C419 - each must be checked
+        verdicts = [self._matches(answer, text) for option in options for text in _spellings(option)]
+        return any(verdicts)  # only now, so that a faulty option always raises
 
     def _matches(self, answer: str, expected: str) -> bool:
         if self.kind != "exact" and not expected.strip():
@@ -58,10 +62,19 @@ class Matcher:
         return text.casefold() if self.ignore_case else text
 
 
+def _spellings(expected: str | float) -> list[str]:
+    if isinstance(expected, bool):
+        return [str(expected), str(expected).lower()]
+    # pandas writes a column of whole numbers as floats if it has a gap.
+    return [str(expected), *([str(int(expected))] if isinstance(expected, float) and expected.is_integer() else [])]
+
+
 def last_number(text: str) -> Decimal | None:
     """The last, so that a list of guesses earns no more than one guess. Reads 1,234.5, 1e3 and 3/4."""
-    found = list(_NUMBER.finditer(text[-2000:].replace("\N{MINUS SIGN}", "-")))
-    if not found:
+    text = text[-2000:].replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace(",\\!", ",")
+    text = _LATEX_FRACTION.sub(r"\1/\2", _LATEX_UNIT.sub("", text))
+    found = list(_NUMBER.finditer(text))
+    if not found or _IN_A_FORMULA.search(text, 0, found[-1].start()) or text.startswith("\\pi", found[-1].end()):
         return None
     sign, digits, exponent, below = found[-1].groups("")
     value = Decimal(f"{sign[:1]}{digits.replace(',', '')}{exponent}")

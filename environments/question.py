@@ -20,6 +20,8 @@ class QuestionEnvironment(Environment):
         if match == "auto":
             run = current_run.get()
             match = "none" if run and run.has_graders else "exact"
+        if match == "none" and (ignore_case or tolerance):
+            raise ConfigError("ignore_case and tolerance would do nothing here; set them on the grader, or set match")
         self._matcher = None if match == "none" else Matcher(match, ignore_case, tolerance)
         self._expected: Any = None
         if type(self) is QuestionEnvironment:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import errno
 import fcntl
 import functools
 import os
@@ -9,10 +10,12 @@ import shutil
 import subprocess
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 _PREFIX = "rollmill-scratch-"
 _making = threading.Lock()
+_held: dict[Path, int] = {}
 
 
 def new_folder() -> Path:
@@ -32,6 +35,33 @@ def _home(pid: int) -> Path:
     return home
 
 
+def shared_folder(name: str, fill: Callable[[Path], None]) -> Path:
+    """One for all of this machine's processes that ask by this name. It lasts until the last lets go, or dies."""
+    folder = Path(tempfile.gettempdir()).resolve() / f"{_PREFIX}{name}"
+    while True:
+        with contextlib.suppress(FileNotFoundError):
+            handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            fcntl.flock(handle, fcntl.LOCK_SH)
+            if os.fstat(handle).st_uid != os.getuid():
+                raise PermissionError(f"{folder} belongs to another user")
+            if os.path.samestat(os.fstat(handle), folder.stat()):  # or a sweep had it meanwhile
+                _held[folder] = handle
+                return folder
+            os.close(handle)
+        fill(draft := new_folder())
+        try:
+            draft.rename(folder)
+        except OSError as error:
+            remove(draft)
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # another process was quicker
+                raise
+
+
+def let_go(folder: Path) -> None:
+    os.close(_held.pop(folder))
+    sweep()
+
+
 def sweep() -> None:
     """Remove what this user's dead processes left."""
     for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
@@ -40,7 +70,7 @@ def sweep() -> None:
             try:
                 if os.fstat(handle).st_uid == os.getuid():
                     fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    remove(folder)
+                    remove(folder.rename(f"{folder}-"))  # so that half of it never passes for the whole
             finally:
                 os.close(handle)
 

@@ -33,6 +33,7 @@ class Template:
         try:
             fill(holder / "work", self.folder, files)
             (holder / "tmp").mkdir()
+            os.utime(holder, (_FIXED_TIME, _FIXED_TIME))
         except BaseException:
             scratch.remove(holder)
             raise

@@ -2,12 +2,11 @@
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rollmill.runtime.plan import Job
 from rollmill.runtime.trace import Failure
 
-_SPLIT = 8
 _MOST_CAUSES = 1000
 
 
@@ -19,6 +18,8 @@ class Backlog:
         self.unfinished = count
         self.failed = 0
         """Episodes that have spent all their attempts."""
+        self.lethal = 0
+        """Those of them that took their actor down."""
         self.errors = 0
         self.causes: Counter[str] = Counter()
 
@@ -38,13 +39,18 @@ class Backlog:
         retry = failure.job._replace(attempt=failure.job.attempt + 1)
         if retry.attempt > self._attempts:
             self.failed += 1
+            self.lethal += is_suspect
             self.unfinished -= 1
         elif is_suspect:
             self._suspects.append([retry])
         else:
             self._retries.append(retry)
 
-    def suspect(self, jobs: list[Job], *, again: bool) -> None:
-        """Any of these may have killed their actor, so none spends an attempt. A second loss splits them up."""
-        size = -(-len(jobs) // _SPLIT) if again else len(jobs)
+    def give_back(self, jobs: Iterable[Job]) -> None:
+        """These were lost through no fault of their own."""
+        self._retries.extend(jobs)
+
+    def suspect(self, jobs: list[Job], parts: int) -> None:
+        """Any of these may have killed their actor, so none spends an attempt."""
+        size = -(-len(jobs) // parts)
         self._suspects.extend(jobs[start : start + size] for start in range(0, len(jobs), size))

@@ -6,7 +6,7 @@ import copy
 import json
 import os
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rollmill.environments import variables
@@ -15,7 +15,7 @@ from rollmill.environments.errors import ConfigError, explain, locate
 from rollmill.environments.goals import require_hidden
 from rollmill.environments.hosting import Host, HostedEnvironment
 from rollmill.environments.lanes import Lane
-from rollmill.environments.loading import Recipe, make_importable, name_of
+from rollmill.environments.loading import Recipe, make_importable, mirrored, name_of
 from rollmill.environments.registry import ENVIRONMENTS
 from rollmill.environments.runs import RunContext, current_run
 from rollmill.environments.secrets import mask_settings, redact
@@ -37,12 +37,12 @@ class Surroundings:
 
     @classmethod
     def here(cls, names: set[str]) -> "Surroundings":
-        path = tuple(os.path.abspath(entry) for entry in sys.path)
+        path = tuple(os.path.realpath(entry) for entry in sys.path)
         return cls(path, {name: os.environ[name] for name in names if name in os.environ})
 
-    def adopt(self) -> None:
+    def adopt(self, mirror: Path | None) -> None:
         for entry in reversed(self.search_path):
-            make_importable(entry)
+            make_importable(mirrored(Path(entry), mirror))
         for name, value in self.variables.items():
             os.environ.setdefault(name, value)  # a node's own value wins
 
@@ -71,6 +71,11 @@ class Blueprint:
     @property
     def recipes(self) -> list[Recipe]:
         return [self.environment, self.policy, *(grader.recipe for grader in self.graders)]
+
+    def at(self, mirror: Path | None) -> "Blueprint":
+        """For a node that has its own copy of the user's files."""
+        graders = tuple(replace(grader, recipe=grader.recipe.at(mirror)) for grader in self.graders)
+        return replace(self, environment=self.environment.at(mirror), policy=self.policy.at(mirror), graders=graders)
 
     def remember_secrets(self) -> None:
         for recipe in self.recipes:
@@ -118,6 +123,9 @@ async def prepare(config: RunConfig) -> Prepared:
     policy = make_policy(policy_recipe, config.policy.options.inline)
     graders = _grader_recipes(config)
     loaded = [Grader(grader) for grader in graders]
+    for path in map(config._locate, config.resources.files):
+        if not path.exists():
+            raise ConfigError(f"resources.files: {path} does not exist")
     if config.limits.total_cost is not None and not policy.has_prices:
         raise ConfigError("limits.total_cost needs policy.prices, such as {input: 0.15, output: 0.6}")
 
@@ -129,8 +137,10 @@ async def prepare(config: RunConfig) -> Prepared:
     for grader in loaded:
         grader.suits(built)
     _require_out_of_reach(config, built)
+    graders = tuple(replace(grader, recipe=grader.recipe.pinned()) for grader in graders)
+    inline = config.policy.options.inline
     blueprint = Blueprint(
-        config.seed, config.limits, environment, traits, policy_recipe, config.policy.options.inline, graders
+        config.seed, config.limits, environment.pinned(), traits, policy_recipe.pinned(), inline, graders
     )
     names = variables.names_in([recipe.arguments for recipe in blueprint.recipes]) | set(policy.variables)
     names.update(name for grader in loaded if grader.built_in for name in grader.built_in.variables)
@@ -139,7 +149,8 @@ async def prepare(config: RunConfig) -> Prepared:
 
 
 def _require_out_of_reach(config: RunConfig, environment: EnvironmentCore) -> None:
-    require_hidden(config._locate(config.output), "the output", environment)
+    if isinstance(config.output, Path):
+        require_hidden(config._locate(config.output), "the output", environment)
     if config.graders and isinstance(config.tasks, Path):
         require_hidden(config._locate(config.tasks), "the task file", environment)
     if config.graders and config._file:

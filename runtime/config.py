@@ -4,7 +4,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
 
 from rollmill.environments import variables
 from rollmill.environments.loading import Recipe, name_of
@@ -86,8 +95,18 @@ class Resources(Section):
     concurrency: Count | None = None
     cpus: float | None = Field(default=None, ge=0)
     gpus: float = Field(default=0, ge=0)
+    memory: Annotated[ByteSize, Field(ge=2**20)] | None = None
     custom: dict[str, Amount] = Field(default_factory=dict)
+    runtime_env: dict[str, Any] = Field(default_factory=dict)
+    files: list[Path] = Field(default_factory=list)
     start_timeout: Amount = 300
+
+    @field_validator("custom")
+    @classmethod
+    def _not_built_in(cls, custom: dict[str, float]) -> dict[str, float]:
+        if taken := sorted({"CPU", "GPU", "memory"} & set(custom)):
+            raise ValueError(f"{taken[0]} has a key of its own: cpus, gpus or memory")
+        return custom
 
     @model_validator(mode="after")
     def _no_idle_actors(self) -> Self:
@@ -107,7 +126,8 @@ class RunConfig(Section):
     graders: list[GraderComponent] = Field(default_factory=list)
     limits: Limits = Limits()
     resources: Resources = Resources()
-    output: Path
+    output: Path | str
+    """Text only for a bucket's URL."""
 
     _base: Path = PrivateAttr(default_factory=Path.cwd)
     _file: Path | None = PrivateAttr(default=None)
@@ -134,7 +154,16 @@ class RunConfig(Section):
             raise ValueError(f"should be a count from 1 to {_MOST_EPISODES:,} or the path of a file, not {value!r:.80}")
         return value
 
-    @field_validator("output", "tasks", mode="before")
+    @field_validator("output", mode="before")
+    @classmethod
+    def _folder_or_url(cls, value: Any) -> Any:
+        if not isinstance(value, str | Path) or value == "":
+            raise ValueError(f"should be a folder, or an s3:// or gs:// URL, not {value!r:.80}")
+        if isinstance(value, Path) and str(value).startswith(("s3:/", "gs:/")):
+            raise ValueError("a URL must be given as text, not as a Path")
+        return value if "://" in str(value) else Path(value)
+
+    @field_validator("tasks", mode="before")
     @classmethod
     def _is_local(cls, value: Any) -> Any:
         if isinstance(value, str) and "://" in value:
@@ -145,6 +174,10 @@ class RunConfig(Section):
 
     def _locate(self, path: Path) -> Path:
         return (self._base / path.expanduser()).resolve()
+
+    @property
+    def _destination(self) -> Path | str:
+        return self._locate(self.output) if isinstance(self.output, Path) else self.output
 
     def _for_the_record(self) -> dict[str, Any]:
         """Plain values with the defaults filled in, variables as they were written, and no secrets."""

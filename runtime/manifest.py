@@ -14,6 +14,7 @@ from typing import Any
 from rollmill.environments import secrets, variables
 from rollmill.environments.errors import ConfigError
 from rollmill.policies.llm.settings import MAY_CHANGE_ON_RESUME
+from rollmill.runtime import sources
 from rollmill.runtime.blueprint import Prepared
 from rollmill.runtime.config import RunConfig
 from rollmill.runtime.dataset.folder import RunFolder
@@ -43,6 +44,8 @@ def new_manifest(config: RunConfig, prepared: Prepared, tasks: Tasks) -> dict[st
         "spaces": prepared.blueprint.traits.spaces,
         "identity": _identity(config, record, prepared),
         "versions": _versions(),
+        "sources": sources.digests(prepared.blueprint.recipes, config._base),
+        "source_edits": [],
         "usage": None,
     }
 
@@ -92,8 +95,11 @@ def resumed_manifest(folder: RunFolder, fresh: dict[str, Any], tasks: Tasks) -> 
     # A run that never wrote an episode has nothing to be mixed with, so long as its errors keep their schema.
     has_content = folder.shards() or (folder.shards("errors") and earlier["spaces"] != fresh["spaces"])
     if has_content and (difference := _difference(earlier, fresh, tasks)):
-        raise ConfigError(f"{folder.path} holds a different run: {difference}. Choose another output, or undo that.")
-    return fresh | {key: earlier[key] for key in ("run_id", "created_at", "usage")}
+        raise ConfigError(f"{folder} holds a different run: {difference}. Choose another output, or undo that.")
+    edits = list(earlier["source_edits"])
+    if edited := [name for name, digest in earlier["sources"].items() if fresh["sources"].get(name, digest) != digest]:
+        edits += [{"at": fresh["created_at"], "files": edited}] if has_content else []
+    return fresh | {key: earlier[key] for key in ("run_id", "created_at", "usage")} | {"source_edits": edits}
 
 
 def _difference(earlier: dict[str, Any], current: dict[str, Any], tasks: Tasks) -> str | None:

@@ -1,5 +1,6 @@
 """Which episodes a run consists of, and which of them are written."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -27,10 +28,12 @@ class Plan:
 
     def missing(self) -> Iterator[Job]:
         written, size = self._written, self.group_size
-        for index, row in enumerate(self.tasks.rows()):
-            for sample in range(size):
-                if not written[index * size + sample]:
-                    yield Job((0, index, sample), row)
+        rows, row, last, place = self.tasks.rows(), "", -1, -1
+        while (place := written.find(0, place + 1)) >= 0:
+            index, sample = divmod(place, size)
+            if index != last:
+                row, last = next(itertools.islice(rows, index - last - 1, None)), index
+            yield Job((0, index, sample), row)
 
     def mark(self, task_indexes: Any, samples: Any) -> Any:
         """Note these episodes as written. Returns, for each, whether this is its first copy."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -21,18 +22,28 @@ _HEAD_START = 5.0  # how long work is held back for actors that are still starti
 _SILENCE = 10.0  # beyond step_timeout
 _WIND_DOWN = 8.0
 _FEWEST_FAILURES_TO_STOP = 50
+_LETHAL_WEIGHT = 5  # towards that number, since each such failure costs several actors
 _GRACE = 30.0
+_SPLIT = 8
+_REST = 30.0  # between rounds of failed starts, while other actors are at work
+_ACCIDENTS = 3  # that one episode may be in, before it is suspected of them
 
 
 class WorkerLost(RollmillError):
     """A worker died, or could not be started."""
+
+    def __init__(
+        self, cause: str, *, culprit: Failure | None = None, is_accident: bool = False, is_hang: bool = False
+    ) -> None:
+        super().__init__(cause)
+        self.culprit, self.is_accident, self.is_hang = culprit, is_accident, is_hang
 
 
 class WorkerHandle(Protocol):
     @property
     def name(self) -> str: ...
 
-    async def exchange(self, jobs: list[Job]) -> Report: ...
+    async def exchange(self, jobs: list[Job], slots: int) -> Report: ...
 
     async def drain(self, grace: float) -> Report: ...
 
@@ -60,7 +71,7 @@ class _Seat:
     """One worker's term of service."""
 
     worker: WorkerHandle
-    slots: int
+    place: int
     held: dict[Key, Job] = field(default_factory=dict)
     rate: float = 0.0
     has_suspects: bool = False
@@ -72,12 +83,14 @@ class Scheduler:
         self, backlog: Backlog, pool: Pool, receiver: Receiver, slots: list[int], limits: Limits, start_timeout: float
     ) -> None:
         self._backlog, self._pool, self._receiver = backlog, pool, receiver
-        self._slots, self._limits, self._start_timeout = slots, limits, start_timeout
+        self._slots, self._limits, self._start_timeout = list(slots), limits, start_timeout
         self._seats: set[_Seat] = set()
         self._starting: set[asyncio.Task[None] | None] = set()
         self._changed = asyncio.Event()
         self._ended = asyncio.Event()
         self._grace = 0.0
+        self._accidents: Counter[Key] = Counter()
+        self._resting = 0
         self._start_error: str | None = None
         self.first_ready: float | None = None
         self.stopped: str | None = None
@@ -91,10 +104,19 @@ class Scheduler:
             self._changed.set()
         self._grace = min(self._grace, grace)
 
+    @property
+    def actors(self) -> int:
+        return len(self._seats)
+
+    def grow(self, slots: list[int]) -> None:
+        """Take on more workers, and share the slots out anew."""
+        if len(slots) > len(self._slots):
+            self._slots = list(slots)
+
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(self._keep_filled(slots)) for slots in self._slots]
-            await self._supervise(tasks)
+            tasks: list[asyncio.Task[None]] = []
+            await self._supervise(group, tasks)
             for task in filter(None, self._starting):
                 task.cancel()
             now = asyncio.get_running_loop().time
@@ -104,31 +126,39 @@ class Scheduler:
             for task in tasks:
                 task.cancel()
 
-    async def _supervise(self, tasks: list[asyncio.Task[None]]) -> None:
+    async def _supervise(self, group: asyncio.TaskGroup, tasks: list[asyncio.Task[None]]) -> None:
         now = asyncio.get_running_loop().time
-        last_staffed, has_warned = now(), False
+        last_staffed = last_full = now()
+        has_warned = False
         while not self._ended.is_set():
+            tasks += [group.create_task(self._keep_filled(place)) for place in range(len(tasks), len(self._slots))]
+            if len(self._seats) == len(tasks):
+                last_full, has_warned = now(), False
+            elif now() - last_full > (60 if self._seats else 10) and not has_warned:
+                has_warned, needs = True, self._pool.needs()
+                logs.log.warning("waiting_for_actors", running=len(self._seats), wanted=len(tasks), each_needs=needs)
             if self._seats:
                 last_staffed = now()
-            elif all(task.done() for task in tasks):
+            elif self._resting == len(tasks):
                 self.stop(f"no actor could be started: {self._start_error}")
             elif now() - last_staffed > self._start_timeout:
                 waited = f"{self._start_timeout:g} s (resources.start_timeout)"
                 self.stop(f"no actor started within {waited}; each needs {self._pool.needs()}")
-            elif now() - last_staffed > 10 and not has_warned:
-                has_warned = True
-                logs.log.warning("waiting_for_actors", each_needs=self._pool.needs())
             self._changed.set()  # an idle worker's share grows when the head start ends
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(0.5):
                     await self._ended.wait()
 
-    async def _keep_filled(self, slots: int) -> None:
+    async def _keep_filled(self, place: int) -> None:
         failed_starts, task = 0, asyncio.current_task()
-        while not self._ended.is_set() and failed_starts < _STARTS:
+        while not self._ended.is_set():
             self._starting.add(task)
             try:
-                seat = _Seat(await self._pool.start(slots), slots)
+                if failed_starts and failed_starts % _STARTS == 0:
+                    self._resting += 1
+                    await asyncio.sleep(_REST)
+                    self._resting -= 1
+                seat = _Seat(await self._pool.start(self._slots[place]), place)
             except WorkerLost as error:
                 failed_starts, self._start_error = failed_starts + 1, str(error)
                 logs.log.warning("actor_failed_to_start", error=str(error))
@@ -141,7 +171,7 @@ class Scheduler:
             try:
                 await self._drive(seat)
             except WorkerLost as error:
-                await self._recover(seat, str(error))
+                await self._recover(seat, error)
             finally:
                 self._seats.discard(seat)
                 seat.worker.kill()
@@ -158,9 +188,9 @@ class Scheduler:
             sent = now()
             try:
                 async with asyncio.timeout(patience):
-                    report = await seat.worker.exchange(jobs)
+                    report = await seat.worker.exchange(jobs, self._slots[seat.place])
             except TimeoutError:
-                raise WorkerLost(f"it was blocked for over {patience:g} s (limits.step_timeout)") from None
+                raise WorkerLost(f"it was silent for over {patience:g} s (limits.step_timeout)", is_hang=True) from None
             # At most doubling, so that a few quick episodes cannot pile slow ones on one worker.
             rate = (len(report.finished) + len(report.failures)) / max(now() - sent, 0.001)
             seat.rate = min((seat.rate + rate) / 2, 2 * seat.rate + 2 * len(report.finished) + 2)
@@ -179,7 +209,7 @@ class Scheduler:
             return suspects
         is_early = asyncio.get_running_loop().time() < (self.first_ready or 0) + _HEAD_START
         fair_share = math.ceil(self._backlog.unfinished / len(self._slots if is_early else self._seats))
-        wanted = seat.slots + min(int(seat.rate * _LOOKAHEAD), _MOST_QUEUED)
+        wanted = self._slots[seat.place] + min(int(seat.rate * _LOOKAHEAD), _MOST_QUEUED)
         return self._backlog.take(min(wanted, fair_share) - len(seat.held))
 
     async def _settle(self, seat: _Seat, report: Report, *, is_suspect: bool = False) -> None:
@@ -196,22 +226,41 @@ class Scheduler:
         elif report.stop:
             self.stop(report.stop, _GRACE)  # calls in flight are already paid for
         elif report.failures and self._is_mostly_failing():
-            self.stop(f"{backlog.failed} episodes have failed, which is over limits.max_failure_rate")
+            cause = backlog.causes.most_common(1)[0][0]
+            self.stop(
+                f"{backlog.failed} episodes have failed, which is over limits.max_failure_rate; most with {cause}"
+            )
 
     def _is_mostly_failing(self) -> bool:
         # Episodes in flight count as successes, because failures tend to come back first.
         failed = self._backlog.failed
-        others = self._receiver.episodes + sum(min(len(seat.held), seat.slots) for seat in self._seats)
-        return failed >= _FEWEST_FAILURES_TO_STOP and failed > self._limits.max_failure_rate * (failed + others)
+        if failed + (_LETHAL_WEIGHT - 1) * self._backlog.lethal < _FEWEST_FAILURES_TO_STOP:
+            return False
+        others = self._receiver.episodes + sum(min(len(seat.held), self._slots[seat.place]) for seat in self._seats)
+        return failed > self._limits.max_failure_rate * (failed + others)
 
-    async def _recover(self, seat: _Seat, cause: str) -> None:
-        jobs = list(seat.held.values())
+    async def _recover(self, seat: _Seat, loss: WorkerLost) -> None:
+        jobs, name = list(seat.held.values()), seat.worker.name
         if self._ended.is_set() or not jobs:
             return
-        logs.log.warning("actor_lost", actor=seat.worker.name, episodes=len(jobs), cause=cause)
+        logs.log.warning("actor_lost", actor=name, episodes=len(jobs), cause=str(loss))
+        self._changed.set()
+        if loss.is_accident:
+            self._accidents.update(job.key for job in jobs)
+            if max(self._accidents[job.key] for job in jobs) <= _ACCIDENTS:
+                if seat.has_suspects:
+                    self._backlog.suspect(jobs, 1)
+                else:
+                    self._backlog.give_back(jobs)
+                return
+        culprit = loss.culprit if loss.culprit and loss.culprit.job.key in seat.held else None
         if len(jobs) == 1 and seat.has_suspects:
-            failure = Failure(jobs[0], "actor", f"the actor was lost: {cause}", actor=seat.worker.name)
-            await self._settle(seat, Report(failures=[failure]), is_suspect=True)
-        else:
-            self._backlog.suspect(jobs, again=seat.has_suspects)
-            self._changed.set()
+            culprit = culprit or Failure(jobs[0], "actor", f"the actor was lost: {loss}")
+        if culprit:
+            culprit.actor = name
+            await self._settle(seat, Report(failures=[culprit]), is_suspect=True)
+            self._backlog.give_back(seat.held.values())
+        elif loss.is_hang:  # each round costs a whole step_timeout, so there must be few
+            self._backlog.suspect(jobs, len(jobs) if self._slots[seat.place] == 1 else 2 * _SPLIT)
+        else:  # the first loss may have been a kill from outside
+            self._backlog.suspect(jobs, _SPLIT if seat.has_suspects else 1)

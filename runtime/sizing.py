@@ -9,11 +9,12 @@ _SLOTS_FOR_USER_CODE = 16  # enough to hide a wait, few enough for environments 
 _SLOTS_ONE_CORE_CAN_SERVE = 128  # where episodes only wait for a model
 
 
-def slots_per_actor(resources: Resources, prepared: Prepared, cpus: int, episodes: int) -> list[int]:
+def slots_per_actor(resources: Resources, prepared: Prepared, room: int, episodes: int) -> list[int]:
+    """`room` is the number of actors that the cluster could hold."""
     actors, concurrency = resources.actors, resources.concurrency
     wanted = concurrency or prepared.policy.default_concurrency
     if actors is None:
-        actors = min(max(1, int(cpus // max(resources.cpus or 1, 1))), wanted or episodes)
+        actors = min(max(1, room), wanted or episodes)
         if wanted and prepared.policy.default_concurrency and prepared.blueprint.traits.inline:
             actors = min(actors, math.ceil(wanted / _SLOTS_ONE_CORE_CAN_SERVE))
     actors = min(actors, episodes)

@@ -57,6 +57,7 @@ class Slot:
         self._workshop = workshop
         self.clock: Clock | None = None
         """Set while there is work to watch."""
+        self.job: Job | None = None
         self.left_code_running = False
         self._environment: HostedEnvironment | None = None
         self._move_to_new_lane()
@@ -74,6 +75,7 @@ class Slot:
         task, trace = identify(job, workshop.blueprint.seed)
         tasks = task, json.loads(job.task) if task else {}
         logs.episode.set(job.key)
+        self.job = job
         clock = self.clock = Clock()
         result: Trace | Failure = trace
         is_clean = False
@@ -97,7 +99,7 @@ class Slot:
             if not (is_clean and traits.reusable) and not await self.close_environment():
                 trace.flags.add("close_failed")
             self._close_streams(trace)
-            self.clock = None
+            self.clock = self.job = None
         return result
 
     def _open_streams(self, trace: Trace) -> None:

@@ -8,7 +8,8 @@ from pathlib import Path
 class RunSummary:
     """The counts cover the whole dataset, except where they say otherwise."""
 
-    output: Path
+    output: Path | str
+    """Text only for a bucket's URL."""
     planned: int
     episodes: int
     failed: int

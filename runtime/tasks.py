@@ -1,5 +1,6 @@
 """A run's tasks: a count, or the rows of a JSON Lines file."""
 
+import array
 import hashlib
 import itertools
 import json
@@ -7,6 +8,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from rollmill.environments.errors import ConfigError
 from rollmill.environments.values import Task
@@ -39,11 +42,14 @@ class TaskFile(Tasks):
         super().__init__(0)
         self._copy = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `close`
         try:
-            for row in _read_rows(path):
+            hashes = array.array("q")  # the ids themselves would take a gigabyte for ten million rows
+            for _, row in _read_rows(path):
+                hashes.append(hash(task_id(row, self.count)))
                 self._copy.write(json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
                 self.count += 1
             if not self.count:
                 raise ConfigError(f"{path}: the file holds no tasks")
+            _require_distinct_ids(path, np.frombuffer(hashes, np.int64))
         except BaseException:
             self.close()
             raise
@@ -66,8 +72,16 @@ def task_id(task: Task, index: int) -> str:
     return str(index if task.get("id") is None else task["id"])
 
 
-def _read_rows(path: Path) -> Iterator[Task]:
+def _require_distinct_ids(path: Path, hashes: Any) -> None:
+    hashes.sort()
+    repeated = set(hashes[1:][hashes[1:] == hashes[:-1]].tolist())
     first_use: dict[str, int] = {}
+    for index, (number, row) in enumerate(_read_rows(path) if repeated else ()):
+        if hash(name := task_id(row, index)) in repeated and first_use.setdefault(name, number) != number:
+            raise ConfigError(f'{path}, line {number}: the id "{name}" is already used on line {first_use[name]}')
+
+
+def _read_rows(path: Path) -> Iterator[tuple[int, Task]]:
     with open_text(path) as file:
         if path.suffix.lower() in (".csv", ".tsv", ".parquet", ".yaml", ".yml", ".gz", ".xlsx"):
             raise ConfigError(f"{path}: a task file must be JSON Lines, with one JSON object on each line")
@@ -77,15 +91,12 @@ def _read_rows(path: Path) -> Iterator[Task]:
                 continue
             try:
                 row = _checked(parse_json(line))
-                name = task_id(row, len(first_use))
-                if first_use.setdefault(name, number) != number:
-                    raise ValueError(f'the id "{name}" is already used on line {first_use[name]}')
             except json.JSONDecodeError as error:
                 problem = f"{error.msg.removesuffix(' at')} at column {error.colno}"
                 raise ConfigError(f"{path}, line {number}: each line must be one JSON object ({problem})") from None
             except (ValueError, RecursionError) as error:
                 raise ConfigError(f"{path}, line {number}: {error}") from None
-            yield row
+            yield number, row
 
 
 def _checked(row: Any) -> Task:

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+import socket
 from collections import deque
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -10,6 +12,7 @@ from rollmill.environments import logs
 from rollmill.environments.errors import RollmillError, explain
 from rollmill.environments.runs import RunContext, current_run
 from rollmill.environments.secrets import redact
+from rollmill.policies.clock import Clock
 from rollmill.policies.ledger import Meter, StopRun, Usage
 from rollmill.policies.registry import make_policy
 from rollmill.runtime.blueprint import Blueprint
@@ -79,20 +82,27 @@ class Worker:
         self._stop: str | None = None
         self._broken: str | None = None
         self._wants_replacing = False
+        self.pulse = 0.0
+        """When the event loop last got round to the watchdog."""
         self._next_logged_finish = self._next_warning = 0.0
-        logs.log.info("actor_started", slots=slots)
+        logs.log.info("actor_started", slots=slots, host=socket.gethostname(), pid=os.getpid())
 
     def _enter_context(self) -> None:
         """Each call from outside arrives in a context of its own."""
         logs.destination.set(self._destination)
         current_run.set(self._run)
 
-    async def exchange(self, jobs: list[Job]) -> Report:
+    def work_of(self, task: object) -> tuple[Job | None, Clock | None]:
+        """What a task of the event loop is playing. May be called from another thread."""
+        return next(((slot.job, slot.clock) for slot, own in self._busy.copy().items() if own is task), (None, None))
+
+    async def exchange(self, jobs: list[Job], slots: int) -> Report:
         """Take more jobs, and return when they are running low or results have waited long enough."""
         self._enter_context()
         self._watchdog = self._watchdog or asyncio.create_task(self._watch())
         self._queue.extend(jobs if self._stop is None else ())
-        starting = min(len(self._queue), self._capacity - len(self._busy))
+        self._capacity = slots
+        starting = max(0, min(len(self._queue), slots - len(self._busy)))
         self._low_water = (len(self._queue) - starting) // 2
         for _ in range(starting):
             slot = self._idle.pop() if self._idle else Slot(self._workshop)
@@ -133,7 +143,7 @@ class Worker:
         time_slice = self._workshop.rules.time_slice
         next_yield = perf_counter() + time_slice
         try:
-            while self._queue:
+            while self._queue and len(self._busy) <= self._capacity:
                 self._collect(await slot.run(self._queue.popleft()))
                 self._wants_replacing |= slot.left_code_running
                 if len(self._queue) <= self._low_water:
@@ -161,6 +171,11 @@ class Worker:
         if result.stop_detail and not result.rewards and now > self._next_warning:
             self._next_warning = now + 1
             logs.log.warning("episode_ended_with_no_step", stop=result.stop_reason, cause=result.stop_detail)
+        elif (result.scores or result.infos) and result.total_reward is None and now > self._next_warning:
+            self._next_warning = now + 1
+            reasons = [f"{name[:-7]}: {why}" for name, why in result.scores.items() if name.endswith(".reason")]
+            last_info = result.infos.get(len(result.rewards))
+            logs.log.warning("episode_ungraded", cause="; ".join(reasons) or result.stop_detail or last_info)
         if now > self._next_logged_finish:  # a line costs as much as three CartPole steps
             self._next_logged_finish = max(self._next_logged_finish, now - 1) + 1 / _FINISHES_LOGGED_PER_SECOND
             logs.log.info(
@@ -196,7 +211,7 @@ class Worker:
         while True:
             before = perf_counter()
             await asyncio.sleep(_TICK)
-            now = perf_counter()
+            now = self.pulse = perf_counter()
             # If inline code held the loop, the others' results may be ready and merely not yet collected.
             stall = now - before - _TICK
             for slot, task in self._busy.items():

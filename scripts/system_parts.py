@@ -1,6 +1,7 @@
-"""Installs a browser and bubblewrap for the tests, if the machine lacks them.
+"""Installs what the tests need and the machine lacks: a browser, bubblewrap, iproute2 and an S3 server.
 
-As root on Debian they come from apt. Otherwise the browser is Playwright's, and bubblewrap conda-forge's, in .cache/.
+As root on Debian the first three come from apt. Otherwise the browser is Playwright's, and bubblewrap conda-forge's.
+What comes from conda-forge, as SeaweedFS always does, goes into .cache/.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-BUBBLEWRAP = Path(__file__).resolve().parent.parent / ".cache" / "bubblewrap"
+CACHE = Path(__file__).resolve().parent.parent / ".cache"
 BROWSERS = ("chromium-headless-shell", "chromium", "google-chrome")
 
 
@@ -25,16 +26,20 @@ def from_apt(*packages: str) -> bool:
     ).returncode
 
 
-async def bubblewrap_from_conda_forge() -> None:
+async def from_conda_forge(name: str, version: str = "") -> None:
     import rattler
 
-    packages = await rattler.solve(["conda-forge"], ["bubblewrap"], virtual_packages=rattler.VirtualPackage.detect())
-    await rattler.install(packages, BUBBLEWRAP, show_progress=False)
+    packages = await rattler.solve(["conda-forge"], [name + version], virtual_packages=rattler.VirtualPackage.detect())
+    await rattler.install(packages, CACHE / name, show_progress=False)
 
 
 def main() -> None:
     if sys.platform == "linux" and not shutil.which("bwrap") and not from_apt("bubblewrap"):
-        asyncio.run(bubblewrap_from_conda_forge())
+        asyncio.run(from_conda_forge("bubblewrap"))
+    if not shutil.which("ip"):
+        from_apt("iproute2")
+    if not (CACHE / "seaweedfs" / "bin" / "weed").exists():
+        asyncio.run(from_conda_forge("seaweedfs", "==4.18"))
     if not any(map(shutil.which, BROWSERS)) and not from_apt("chromium-headless-shell", "fonts-liberation"):
         sys.exit(subprocess.run([sys.executable, "-m", "playwright", "install", "chromium-headless-shell"]).returncode)
 

@@ -52,8 +52,10 @@ class AsyncCLIEnvironment(AsyncGoalEnvironment):
             "max_file_size": max_file_size,
         }
         for setting, limit in limits.items():
-            if not 0 < limit < 2**62:
-                raise ConfigError(f"{setting} must be a positive, finite number, not {limit}")
+            if not (isinstance(limit, int | float) and 0 < limit < 2**62):
+                raise ConfigError(f"{setting} must be a positive, finite number, not {limit!r}")
+        if isinstance(mounts, str | Path):
+            raise ConfigError("mounts must be a list of paths")
         self._template = Template(working_directory, isolate, "working_directory")
         self.working_directory, self.safe_mode, self.timeout = self._template.in_place, safe_mode, timeout
         self.max_output = max_output

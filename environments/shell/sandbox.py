@@ -45,9 +45,11 @@ class Sandbox:
     mounts: Sequence[Path] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
 
-    def require(self) -> None:
+    def __post_init__(self) -> None:
         if self.kind not in ("bubblewrap", "none"):
             raise ConfigError(f'sandbox must be "bubblewrap" or "none", not "{self.kind}"')
+
+    def require(self) -> None:
         for mount in self.mounts:
             if not mount.exists():
                 raise ConfigError(f"mounts: {mount} does not exist")
@@ -79,7 +81,14 @@ class Sandbox:
         prelude = "" if is_sandboxed else _WATCH_LIFELINE
         script = _WRAPPER.format(prelude=prelude, file_blocks=max(1, self.max_file_size // 1024), limits=limits)
         line = ["bash", "--norc", "-c", script, "bash", encoded.decode(), *directories]
-        everything = {"PATH": SYSTEM_PATH, "LANG": "C.UTF-8", "TZ": "UTC", **variables, **self.variables}
+        everything = {
+            "PATH": SYSTEM_PATH,
+            "LANG": "C.UTF-8",
+            "TZ": "UTC",
+            "PYTHONHASHSEED": "0",
+            **variables,
+            **self.variables,
+        }
         if is_sandboxed:
             line = [shutil.which("bwrap") or "bwrap", *self._arguments(folders), *line]
         result = await run_pipeline([line], "/", everything, timeout, max_output + 1, with_lifeline=not is_sandboxed)

@@ -99,9 +99,10 @@ class SharedBrowser:
         if not launch.headless and sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ):
             raise ConfigError("headless is false, but there is no display; run under xvfb-run, or set headless to true")
         system = (_HEADLESS_SHELLS * launch.headless + _CHROMIUMS) * is_chromium
-        # None is Playwright's own build.
+        # None is Playwright's own build. Each try of a missing one would leave two temporary folders.
+        own = [None] if _has_own_build(Path(engine.executable_path), launch.engine) else []
         for executable in (
-            [launch.executable] if launch.executable else [None, *filter(None, map(shutil.which, system))]
+            [launch.executable] if launch.executable else [*own, *filter(None, map(shutil.which, system))]
         ):
             try:
                 browser: Browser = await engine.launch(
@@ -136,6 +137,12 @@ class SharedBrowser:
             for process in stragglers:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
+
+
+def _has_own_build(executable: Path, engine: str) -> bool:
+    """The headless shell may be installed alone, in a folder beside the one that Playwright names."""
+    build = next((folder for folder in executable.parents if folder.name.startswith(f"{engine}-")), None)
+    return build is None or any(build.parent.glob(f"{engine}*-{build.name.rpartition('-')[2]}"))
 
 
 def _drivers() -> set[psutil.Process]:

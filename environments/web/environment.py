@@ -85,6 +85,10 @@ class AsyncWebEnvironment(AsyncGoalEnvironment):
         """Playwright's async page for the current tab, for graders."""
         if self._session is None:
             raise RollmillError("there is no page before reset, or after close")
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:  # or its methods would return coroutines, which compare unequal to everything
+            raise RollmillError("the page is Playwright's async one, so only an async function can use it") from None
         return self._session.page
 
     def _starting_point(self, task: Task) -> str:
@@ -326,7 +330,10 @@ class AsyncWebEnvironment(AsyncGoalEnvironment):
 
 def _first_line(error: Exception) -> str:
     """The rest of Playwright's message is a log of its retries, which would make episodes differ."""
-    return re.sub(r"^\w+\.\w+: ", "", str(error).partition("\n")[0])[:_LONGEST_FIELD]
+    line = re.sub(r"^\w+\.\w+: ", "", str(error).partition("\n")[0])[:_LONGEST_FIELD]
+    if hindrance := re.search(r"element is not (enabled|visible|editable)|intercepts pointer events", str(error)):
+        return f"{line} The element is {f'not {hindrance[1]}' if hindrance[1] else 'covered by another'}."
+    return line
 
 
 class WebEnvironment(BlockingForm):

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from aiohttp import web
 
+_TEXTS = {".html": "text/html", ".htm": "text/html", ".txt": "text/plain"}
+
 
 @contextlib.asynccontextmanager
 async def serving(folder: Path) -> AsyncIterator[int]:
@@ -21,6 +23,9 @@ async def serving(folder: Path) -> AsyncIterator[int]:
         is_inside = path.is_relative_to(folder) and "/." not in f"/{path.relative_to(folder)}"
         if not is_inside or not os.path.isfile(path):
             return web.Response(status=404, text="Not found")
+        if kind := _TEXTS.get(path.suffix.lower()):
+            with contextlib.suppress(UnicodeDecodeError):  # a browser takes an undeclared encoding for Windows-1252
+                return web.Response(text=path.read_bytes().decode(), content_type=kind)
         return web.FileResponse(path)
 
     runner = web.ServerRunner(web.Server(answer, access_log=None), shutdown_timeout=0.1)

@@ -119,7 +119,8 @@ class LLMPlayer(Player):
         for move in (self._open, *self._moves):
             if move and move.call_id:
                 self._answer(move, "Error: the episode ended before this call had a result.")
-        self._flush()
+        if any(self._texts) or self._images:
+            self._flush()
 
     def conversation(self) -> list[Message]:
         """The messages so far, with the one that is not yet sent."""

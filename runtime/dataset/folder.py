@@ -7,82 +7,118 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
+
+import pyarrow.fs
 
 from rollmill.environments.errors import ConfigError
 from rollmill.environments.logs import log
 from rollmill.runtime.dataset.schema import FORMAT_VERSION
 
-_STAGING, _LOCK = ".staging", ".lock"
-_NOT_CONTENT = {_STAGING, _LOCK, ".DS_Store", "lost+found"}
+STAGING, CLAIMS, _LOCK = ".staging", ".claims", ".lock"
+_NOT_CONTENT = {STAGING, CLAIMS, _LOCK, ".DS_Store", "lost+found"}
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    filesystem: Any
+    path: str
+    label: str
+
+    def open(self) -> Any:
+        return self.filesystem.open_input_file(self.path)
+
+    def __str__(self) -> str:
+        return self.label
 
 
 class RunFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+    """On a local disk. `BucketFolder` reads in the same way, and writes in its own."""
 
-    def shards(self, kind: str = "data") -> list[Path]:
+    is_local = True
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.location: Path | str = Path(path).expanduser()
+        self.filesystem, self.root = pyarrow.fs.LocalFileSystem(), os.path.abspath(self.location)
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    def names_in(self, folder: str = "") -> list[str]:
+        path = Path(self.root, folder)
+        return sorted(os.listdir(path)) if os.path.lexists(path) else []
+
+    def shards(self, kind: str = "data") -> list[Shard]:
         """Hidden files are not shards: copying on macOS leaves `._name.parquet` beside each."""
-        return sorted(path for path in (self.path / kind).glob("*.parquet") if not path.name.startswith("."))
+        with self._reading():
+            names = [name for name in self.names_in(kind) if name.endswith(".parquet") and not name.startswith(".")]
+        return [Shard(self.filesystem, f"{self.root}/{kind}/{name}", f"{self}/{kind}/{name}") for name in names]
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ConfigError(f"{self} cannot be read: {error.strerror or error}") from None
 
     def manifest(self) -> dict[str, Any]:
         """The content of `run.json`."""
-        path = self.path / "run.json"
-        if not path.is_file():
-            raise ConfigError(
-                f"{self.path} is not a run: {'it has no run.json' if self.path.exists() else 'no such folder'}"
-            )
+        with self._reading():
+            if "run.json" not in (names := self.names_in()):
+                raise ConfigError(
+                    f"{self} is not a run: {'it has no run.json' if names else 'no such folder, or empty'}"
+                )
+            with self.filesystem.open_input_stream(f"{self.root}/run.json") as file:
+                raw = file.read()
         try:
-            manifest: dict[str, Any] = json.loads(path.read_bytes())
+            manifest: dict[str, Any] = json.loads(raw)
             version, _, _ = manifest["format_version"], manifest["spaces"], manifest["plan"]
-        except OSError as error:
-            raise ConfigError(f"{path}: {error.strerror}") from None
         except (ValueError, LookupError, TypeError):
-            raise ConfigError(f"{path} is damaged, or was not written by rollmill") from None
+            raise ConfigError(f"{self}/run.json is damaged, or was not written by rollmill") from None
         if version != FORMAT_VERSION:
-            raise ConfigError(f"{self.path} is in format {version}; upgrade rollmill, which reads {FORMAT_VERSION}")
+            raise ConfigError(f"{self} is in format {version}; upgrade rollmill, which reads {FORMAT_VERSION}")
         return manifest
 
     def earlier_manifest(self) -> dict[str, Any] | None:
         """That of the run to resume; None if the folder is free. Changes nothing."""
         try:
-            names = {entry.name for entry in self.path.iterdir()} - _NOT_CONTENT
-        except FileNotFoundError:
-            return None
+            names = set(self.names_in()) - _NOT_CONTENT
         except OSError as error:
-            raise ConfigError(f"the output {self.path} cannot be used: {error.strerror}") from None
+            raise ConfigError(f"the output {self} cannot be used: {error.strerror or error}") from None
         if names and "run.json" not in names:
-            raise ConfigError(f'the output {self.path} holds something else ("{min(names)}"); choose an empty folder')
+            raise ConfigError(f'the output {self} holds something else ("{min(names)}"); choose an empty folder')
         return self.manifest() if names else None
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
         """The right to write. The kernel ends it when this process dies."""
+        root = Path(self.root)
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / _LOCK).open("ab")
+            root.mkdir(parents=True, exist_ok=True)
+            lock = (root / _LOCK).open("ab")
         except OSError as error:
-            raise ConfigError(f"the output {self.path} cannot be written: {error.strerror}") from None
+            raise ConfigError(f"the output {self} cannot be written: {error.strerror}") from None
         with lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise ConfigError(f"another run is writing to {self.path}") from None
+                raise ConfigError(f"another run is writing to {self}") from None
             except OSError as error:
                 log.warning("output_cannot_be_locked", cause=error.strerror)
-            shutil.rmtree(self.path / _STAGING, ignore_errors=True)
+            shutil.rmtree(root / STAGING, ignore_errors=True)
             try:
                 yield
             finally:
-                shutil.rmtree(self.path / _STAGING, ignore_errors=True)
+                shutil.rmtree(root / STAGING, ignore_errors=True)
 
     def write_manifest(self, manifest: dict[str, Any]) -> None:
         self.publish("run.json", lambda file: file.write(json.dumps(manifest, indent=2).encode() + b"\n"))
 
     def publish(self, name: str, write: Callable[[BinaryIO], object]) -> None:
         """Write aside, make durable, then rename: a reader sees the whole file or none, even after a power cut."""
-        draft, target = self.path / _STAGING / uuid.uuid4().hex, self.path / name
+        draft, target = Path(self.root, STAGING, uuid.uuid4().hex), Path(self.root, name)
         draft.parent.mkdir(exist_ok=True)
         target.parent.mkdir(exist_ok=True)
         try:
@@ -97,3 +133,8 @@ class RunFolder:
         with contextlib.suppress(OSError):  # not every file system can
             os.fsync(directory)
         os.close(directory)
+
+    def add_to_log(self, name: str, text: str) -> None:
+        Path(self.root, "logs").mkdir(exist_ok=True)
+        with Path(self.root, "logs", f"{name}.jsonl").open("a", encoding="utf-8") as file:
+            file.write(text)

@@ -4,35 +4,45 @@ import itertools
 import json
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollmill.environments.errors import ConfigError
+from rollmill.runtime.dataset.bucket import open_folder
 from rollmill.runtime.dataset.codecs import Codec, Codecs
-from rollmill.runtime.dataset.folder import RunFolder
+from rollmill.runtime.dataset.folder import Shard
 from rollmill.runtime.rollouts import Rollout
 
 _ENCODED = ("observations", "observation_kinds", "actions", "action_kinds")
 
 
+class DamagedShard(ConfigError):
+    pass
+
+
 def load(run: str | os.PathLike[str]) -> Iterator[Rollout]:
     """The run's episodes, streamed in the order in which they were written."""
-    folder = RunFolder(run)
+    folder = open_folder(run)
     codecs = Codecs.for_spaces(folder.manifest()["spaces"])
     batches = (batch for shard in folder.shards() for batch in read_batches(shard))
     return (episode for batch in batches for episode in _episodes(batch, codecs))
 
 
-def read_batches(shard: Path, columns: list[str] | None = None) -> Iterator[Any]:
+def read_batches(shard: Shard, columns: list[str] | None = None) -> Iterator[Any]:
     try:
-        with pq.ParquetFile(shard, page_checksum_verification=True) as file:
+        with shard.open() as raw, pq.ParquetFile(raw, page_checksum_verification=True) as file:
             for group in range(file.num_row_groups):
                 yield from file.read_row_group(group, columns).to_batches(max_chunksize=65536 if columns else 1024)
     except (pa.ArrowException, OSError) as error:
-        raise ConfigError(f"{shard} is damaged: {error}") from None
+        raise unreadable(shard, error) from None
+
+
+def unreadable(shard: Shard, error: Exception) -> ConfigError:
+    if getattr(error, "errno", None) or "AWS Error" in str(error) or "google::cloud" in str(error):
+        return ConfigError(f"{shard} cannot be read: {error}")
+    return DamagedShard(f"{shard} is damaged: {error}")
 
 
 def _episodes(batch: Any, codecs: Codecs) -> Iterator[Rollout]:

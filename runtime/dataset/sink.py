@@ -1,6 +1,7 @@
 """The one authority on what is written. It lives in the driver, which alone needs the output's disk."""
 
 import asyncio
+import copy
 import time
 import uuid
 from collections import Counter
@@ -14,12 +15,14 @@ import pyarrow.parquet as pq
 
 from rollmill.environments.errors import ConfigError
 from rollmill.environments.logs import log
+from rollmill.environments.secrets import redact
 from rollmill.runtime.dataset.folder import RunFolder
 from rollmill.runtime.dataset.reader import read_batches
 from rollmill.runtime.plan import Plan
 
 _SHARD_BYTES = 64 * 2**20  # in memory; at most twice this is held
 _ROW_GROUP_BYTES = 8 * 2**20
+_LOOSE_BATCHES = 256  # then they are joined: a batch of one row takes 20 kB, with its hundred buffers
 _COUNTED = ["task_index", "sample", "steps", "total_reward", "attempts", "flags", "stop_reason"]
 
 
@@ -62,10 +65,13 @@ def count_written(folder: RunFolder, plan: Plan) -> Totals:
 class Sink:
     def __init__(self, folder: RunFolder, plan: Plan, totals: Totals) -> None:
         self._folder, self._plan = folder, plan
-        self.totals = totals
+        self.totals, self.saved = totals, copy.deepcopy(totals)
+        """Of all that has come, and of what is known to be in the folder."""
+        self.write_seconds: list[float] = []
         self.failure: str | None = None
         self.name = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:6]}"
         self._buffers: dict[str, list[Any]] = {"data": [], "errors": []}
+        self._loose: Counter[str] = Counter()
         self._bytes = self._shards = 0
         self._opened = self._flushed = time.monotonic()
         self._writing: asyncio.Task[None] | None = None
@@ -83,9 +89,18 @@ class Sink:
     async def _add(self, kind: str, batch: Any) -> None:
         if batch.num_rows and not self.failure:
             self._buffers[kind].append(batch)
-            self._bytes += batch.nbytes + 20_000  # what a batch of one row takes, with its hundred buffers
+            self._bytes += batch.nbytes
+            self._loose[kind] += 1
+            if self._loose[kind] == _LOOSE_BATCHES:
+                loose = self._buffers[kind][-_LOOSE_BATCHES:]
+                self._buffers[kind][-_LOOSE_BATCHES:] = pa.Table.from_batches(loose).combine_chunks().to_batches()
+                self._loose[kind] = 0
         while self._bytes >= _SHARD_BYTES:
             await self.flush(wait=False)
+
+    @property
+    def is_writing(self) -> bool:
+        return self._writing is not None and not self._writing.done()
 
     @property
     def is_due(self) -> bool:
@@ -102,23 +117,28 @@ class Sink:
             return
         buffers, self._buffers = self._buffers, {"data": [], "errors": []}
         self._bytes, self._flushed = 0, time.monotonic()
-        if any(buffers.values()):
+        self._loose.clear()
+        if any(buffers.values()) and not self.failure:
             self._shards += 1
-            self._writing = asyncio.create_task(self._write(buffers, f"{self.name}-{self._shards:05d}.parquet"))
+            name = f"{self.name}-{self._shards:05d}.parquet"
+            self._writing = asyncio.create_task(self._write(buffers, name, copy.deepcopy(self.totals)))
             if wait:
                 await asyncio.wait([self._writing])
 
-    async def _write(self, buffers: dict[str, list[Any]], name: str) -> None:
+    async def _write(self, buffers: dict[str, list[Any]], name: str, totals: Totals) -> None:
         try:
             for kind, batches in buffers.items():
                 if batches:
+                    started = time.monotonic()
                     await asyncio.to_thread(self._folder.publish, f"{kind}/{name}", partial(_write_shard, batches))
+                    self.saved = totals
+                    self.write_seconds.append(time.monotonic() - started)
                     log.info("shard_written", shard=f"{kind}/{name}", rows=sum(batch.num_rows for batch in batches))
         except Exception as error:
             self.fail(error)
 
     def fail(self, error: Exception) -> None:
-        self.failure = self.failure or f"the output could not be written: {error}"
+        self.failure = self.failure or redact(f"the output could not be written: {error}")
 
 
 def _write_shard(batches: list[Any], file: BinaryIO) -> None:

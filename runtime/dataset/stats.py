@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet as pq
 
-from rollmill.environments.errors import ConfigError
+from rollmill.runtime.dataset.bucket import open_folder
 from rollmill.runtime.dataset.codecs import Codecs
 from rollmill.runtime.dataset.folder import RunFolder
-from rollmill.runtime.dataset.reader import read_batches
+from rollmill.runtime.dataset.reader import read_batches, unreadable
 from rollmill.runtime.dataset.schema import episode_schema, error_schema
 
 _EPISODES = """
@@ -34,7 +34,7 @@ _ERRORS = "SELECT stage, error, count(*) FROM errors GROUP BY 1, 2 ORDER BY 3 DE
 
 
 def stats(run: str | os.PathLike[str]) -> dict[str, Any]:
-    folder = RunFolder(run)
+    folder = open_folder(run)
     manifest = folder.manifest()
     codecs = Codecs.for_spaces(manifest["spaces"])
     with duckdb.connect() as database:
@@ -70,14 +70,15 @@ def _scan(folder: RunFolder, kind: str, schema: Any) -> Any:
     shards = folder.shards(kind)
     for shard in shards:
         try:
-            pq.read_metadata(shard)
+            with shard.open() as file:
+                pq.read_metadata(file)
         except (pa.ArrowException, OSError) as error:
-            raise ConfigError(f"{shard} is damaged: {error}") from None
+            raise unreadable(shard, error) from None
     unused = {"observations", "actions", "images"}
     kept = pa.schema([field for field in schema if field.name not in unused])
     options = pyarrow.dataset.ParquetFragmentScanOptions(page_checksum_verification=True)
     parquet = pyarrow.dataset.ParquetFileFormat(default_fragment_scan_options=options)
-    return pyarrow.dataset.dataset(list(map(str, shards)), schema=kept, format=parquet)
+    return pyarrow.dataset.dataset([shard.path for shard in shards], kept, parquet, folder.filesystem)
 
 
 def _one_row(database: duckdb.DuckDBPyConnection, query: str) -> dict[str, Any]:

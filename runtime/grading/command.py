@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+import re
 import signal
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from rollmill.environments import scratch
 from rollmill.environments.errors import ConfigError
 from rollmill.environments.goals import require_hidden
+from rollmill.environments.logs import log
 from rollmill.environments.shell.sandbox import Sandbox
 from rollmill.environments.values import Task
 from rollmill.environments.workspace import MOUNT, fill
@@ -20,6 +22,11 @@ from rollmill.runtime.rollouts import Rollout
 _CHECKER = "/checker"
 _KILLED = (128 + signal.SIGKILL, 128 + signal.SIGTERM)
 _NOT_RUN = (126, 127)
+# An interpreter reports a missing script or module with an exit code like that of any failed check.
+_SCRIPT = re.compile(
+    r"\s*(?:\S*/)?(?:sh|bash|node|perl|ruby|pytest|python[\d.]*(?: -m pytest)?) +([\w.][\w./-]*)(?:\s|$)"
+)
+_NO_MODULE = re.compile(r"\S*python[\d.]*: No module named \S+")
 
 
 class Command(BuiltInGrader):
@@ -63,6 +70,8 @@ class Command(BuiltInGrader):
         given = {"task.json": json.dumps(task), "answer.txt": final_answer(episode) or ""}
         try:
             await asyncio.to_thread(fill, folder / "checker", self._checker, (task.get("checker_files") or {}) | given)
+            if (script := _SCRIPT.match(command)) and not (folder / "checker" / script[1]).exists():
+                raise RuntimeError(f"the checker could not be run: its folder has no {script[1]}")
             folders = {MOUNT: environment.workspace, _CHECKER: folder / "checker"}
             home = sandbox.place_of(folder / "checker", _CHECKER)
             variables = {"HOME": home, "WORKSPACE": sandbox.place_of(environment.workspace, MOUNT)}
@@ -76,6 +85,9 @@ class Command(BuiltInGrader):
         if result.exit_code in _KILLED:
             raise RuntimeError("the checker was killed before its verdict")
         # Not being able to run the agent's program is a verdict. Not being able to run the checker's own is not.
-        if result.exit_code in _NOT_RUN and variables["WORKSPACE"] not in result.stderr.text():
-            raise RuntimeError(f"the checker could not be run: {result.stderr.text().strip()}")
+        said = result.stderr.text().strip()
+        if (result.exit_code in _NOT_RUN and variables["WORKSPACE"] not in said) or _NO_MODULE.fullmatch(said):
+            raise RuntimeError(f"the checker could not be run: {said}")
+        if result.exit_code:
+            log.info("checker_said_no", exit_code=result.exit_code, stdout=result.stdout.text(), stderr=said)
         return float(result.exit_code == 0)

@@ -30,8 +30,11 @@ class PagePredicate(BuiltInGrader):
         }}"""
 
         async def evaluate(lane: object = None) -> float:
-            async with asyncio.timeout(self._timeout):
-                return float(await environment.page.evaluate(script, [task, final_answer(episode)]))
+            try:
+                async with asyncio.timeout(self._timeout):
+                    return float(await environment.page.evaluate(script, [task, final_answer(episode)]))
+            except TimeoutError:
+                raise TimeoutError(f"the predicate gave no value within {self._timeout:g} s") from None
 
         # The page of a user's subclass of the blocking form belongs to another event loop.
         return await (

@@ -1,5 +1,6 @@
 """Users' code inside real actors: every form of it, and every way for it to go wrong."""
 
+import os
 import random
 
 import gymnasium
@@ -8,6 +9,7 @@ import pytest
 
 import rollmill
 from rollmill.actors.embedded import usable_cpus
+from rollmill.runtime import scheduler
 from support.tools import CARTPOLE, content, errors, everything_in, log_events, world, write_tasks
 from support.worlds import Counter, roll_global_dice
 
@@ -142,6 +144,35 @@ def test_a_segfault_fails_alone(collect, tmp_path):
     summary, episodes = collect(world("Scripted"), world("say_go"), concurrency=4, tasks=tasks, limits={"attempts": 1})
     assert (len(episodes), summary.failed) == (19, 1)
     assert [(f["task_index"], f["stage"], f["actions"]) for f in errors(summary.output)] == [(5, "actor", None)]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("spin", "TimeoutError: step blocked its actor for over 1 s"),
+        ("seize", "it was silent for over"),
+        ("swell", "it used over 500 MiB of memory"),
+    ],
+)
+def test_code_that_spins_or_swells_fails_alone(collect, tmp_path, monkeypatch, fault, cause):
+    monkeypatch.setattr(scheduler, "_SILENCE", 2)
+    tasks = write_tasks(tmp_path, [{"at": "step", "do": fault} if index == 2 else {} for index in range(8)])
+    environment = world("Scripted", options={"inline": fault != "swell"})
+    limits = {"attempts": 1, "step_timeout": 30 if fault == "swell" else 1}
+    summary, episodes = collect(
+        environment, world("say_go"), tasks=tasks, limits=limits, resources={"memory": "500MiB"}
+    )
+    (failure,) = errors(summary.output)
+    assert (len(episodes), failure["task_index"]) == (7, 2) and cause in failure["error"]
+    assert fault != "spin" or "in _misbehave" in failure["traceback"]
+
+
+def test_an_actor_gets_its_runtime_environment(collect):
+    resources = {"runtime_env": {"env_vars": {"GREETING": "hello"}}}
+    assert collect(world("Counter"), lambda _: os.environ["GREETING"], resources=resources)[1][0].actions[0] == "hello"
+    for runtime_env in ({"envvars": {}}, {"env_vars": 3}):
+        with pytest.raises(rollmill.ConfigError, match=r"resources\.runtime_env"):
+            collect(CARTPOLE, resources={"runtime_env": runtime_env})
 
 
 def test_blocked_threads_time_out_and_their_neighbours_lose_nothing(collect, tmp_path):

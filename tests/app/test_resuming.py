@@ -39,6 +39,20 @@ def test_a_change_that_would_alter_the_episodes_is_refused_by_name(collect, tmp_
     assert (tmp_path / "run" / "run.json").read_bytes() == manifest
 
 
+def test_edited_sources_and_folders_are_warned_of_and_noted(collect, tmp_path):
+    (tmp_path / "template").mkdir()
+    (tmp_path / "edited_policy.py").write_text("def act(data):\n    return 'finish'\n")
+    parts = {"type": "file", "root_directory": str(tmp_path / "template")}, f"{tmp_path}/edited_policy.py:act"
+    collect(*parts)
+    assert "edited" not in {event["event"][:6] for event in log_events(collect(*parts, tasks=2)[0].output)}
+    (tmp_path / "edited_policy.py").write_text("def act(data):\n    return 'Finish'\n")
+    (tmp_path / "template" / "new").touch()
+    output = collect(*parts, tasks=3)[0].output
+    (edit,) = json.loads((output / "run.json").read_text())["source_edits"]
+    assert [name.rpartition("/")[2] for name in edit["files"]] == ["edited_policy.py", "template"]
+    assert [e["level"] for e in log_events(output) if e["event"] == "edited_since_the_last_start"] == ["warning"]
+
+
 async def test_cancelling_arun_saves_what_has_finished(ray_instance, tmp_path):
     tasks, output = write_tasks(tmp_path, [{}, {"waits": True}]), tmp_path / "run"
     environment = world("Gate", file=str(tmp_path / "gate"))

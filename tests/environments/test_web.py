@@ -24,7 +24,7 @@ PAGES = {
         <button id=ask onclick="this.textContent = confirm('Sure?')">Ask</button>
         <button id=spin onclick="setTimeout(() => { for (;;); })">Spin</button>
         <div style="height: 3000px"></div><script>onscroll = () => document.title = scrollY</script>""",
-    "found.html": "<title>Found</title>Results",
+    "found.html": "<title>Found</title>Résults",
     "long.html": "<p>word</p>" * 500,
     "frames.html": """<button onclick="this.textContent++; setInterval(() => {
         holder.innerHTML = '<iframe src=found.html></iframe>' }, 30)">0</button><div id=holder></div>""",
@@ -82,7 +82,9 @@ def test_each_action_gives_its_documented_keys(site):
         assert do(env, "press", key="Enter")["url"] == "http://site.localhost/found.html?q=a%27b&size=Large"
         assert do(env, "back")["url"] == "http://site.localhost/"
         found = do(env, "navigate", url="found.html")
-        assert (found["title"], found["content"], found["status"]) == ("Found", "Results", 200)
+        assert (found["title"], found["content"], found["status"]) == ("Found", "Résults", 200)
+        with pytest.raises(rollmill.RollmillError, match="only an async function"):
+            env.page.title()
         assert env.step(Action("screenshot")).image.startswith(b"\x89PNG")
         assert env.get_status() == {"url": "http://site.localhost/found.html", "title": "Found", "steps": 9}
         assert do(env, "navigate", url="/.hidden")["status"] == 404
@@ -145,7 +147,8 @@ def test_a_page_that_never_yields_fails_its_episode_alone(site):
         assert env.reset().data["title"] == "Home"
 
 
-async def test_a_dead_browser_is_a_failure_and_is_launched_again(site):
+async def test_a_dead_browser_is_a_failure_and_is_launched_again(site, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(temporary := tmp_path_factory.mktemp("t")))
     before = set(psutil.Process().children(recursive=True))
     async with AsyncWebEnvironment(site=site) as env:
         for process in set(psutil.Process().children(recursive=True)) - before:
@@ -159,6 +162,7 @@ async def test_a_dead_browser_is_a_failure_and_is_launched_again(site):
     async with asyncio.timeout(10):
         while living(started):
             await asyncio.sleep(0.05)
+    assert list(temporary.glob("playwright*")) == []
 
 
 def test_a_missing_browser_names_the_install_command(monkeypatch, tmp_path):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import rollmill
 from rollmill import Action
 from rollmill.environments.matching import Matcher
-from support.tools import write_tasks
+from support.tools import log_events, write_tasks
 
 
 class Follower:
@@ -38,6 +38,13 @@ def shell(command):
         ("numeric", "1, 2 or 3", 2, False),
         ("numeric", "-5", 5, False),
         ("numeric", "none", 0, False),
+        ("numeric", r"\boxed{\frac{1}{2}}", 0.5, True),
+        ("numeric", r"\boxed{\frac{x}{2}}", 2, False),
+        ("numeric", r"\sqrt{2}", 2, False),
+        ("numeric", "10^2", 2, False),
+        ("numeric", r"1{,}000 \text{ cm}^2", 1000, True),
+        ("exact", "true", True, True),
+        ("exact", "4", 4.0, True),
     ],
 )
 def test_matching(kind, answer, expected, verdict):
@@ -72,14 +79,16 @@ def test_answer_and_file_graders_combine_by_weight(collect, tmp_path):
     assert [e.total_reward for e in episodes] == [7, 0, 0, None]
     assert episodes[0].scores == {"exact": 0, "contains": 1, "numeric": 1, "file": 1}
     assert 'no "answer"' in episodes[3].scores["exact.reason"]
+    assert any(e["event"] == "episode_ungraded" and 'no "answer"' in e["cause"] for e in log_events(tmp_path / "run"))
 
 
 def test_a_checker_without_a_verdict_gives_null(collect, tmp_path, bubblewrap):
     checks = ["test -e $WORKSPACE/made", "false", "$WORKSPACE/missing", "kill -9 $$", "sleep 60", "no-such-checker"]
+    checks += ["sh chek.sh", "sh -c false"]
     tasks = write_tasks(tmp_path, [{"check": check, "plan": shell("touch made")} for check in checks])
     graders = [{"type": "command", "timeout": 2}]
     _, episodes = collect({"type": "cli", "safe_mode": False}, Follower, tasks=tasks, graders=graders)
-    assert [e.total_reward for e in episodes] == [1, 0, 0, None, None, None]
+    assert [e.total_reward for e in episodes] == [1, 0, 0, None, None, None, None, 0]
 
 
 def test_a_page_predicate_gets_the_answer_as_a_value(collect, tmp_path, chromium):

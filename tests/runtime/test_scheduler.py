@@ -55,18 +55,19 @@ class SimulatedWorker:
     def __init__(self, world, slots):
         self.world, self.slots, self.jobs, self.is_dead, self.played = world, slots, [], False, 0
 
-    async def exchange(self, jobs):
+    async def exchange(self, jobs, slots):
         world, report = self.world, Report()
         self.jobs += jobs
         await asyncio.sleep(0)
         if world.accidents and len(self.jobs) > 1 and world.random.random() < 0.2:
             world.accidents -= 1
-            raise WorkerLost("an accident")
+            raise WorkerLost("an accident", is_accident=world.random.random() < 0.5)
         for _ in range(world.random.randint(0, len(self.jobs))):
             job = self.jobs.pop(world.random.randrange(min(self.slots, len(self.jobs))))
             self.played += 1
             if job.key[1] in world.lethal:
-                raise WorkerLost("a segfault")
+                culprit = world.random.choice([None, Failure(job, "step", "a hang")])
+                raise WorkerLost("a segfault", culprit=culprit, is_hang=world.random.random() < 0.5)
             if job.key[1] in world.raising:
                 report.failures.append(Failure(job, "step", "broken"))
             else:
@@ -127,6 +128,28 @@ async def test_workers_that_fail_to_start_end_the_run_with_the_cause():
     world = Simulation()
     world.start = fail
     assert "No module named 'mine'" in (await world.run(5)).scheduler.stopped
+
+
+async def test_a_run_whose_episodes_all_kill_their_workers_stops_sooner_still():
+    world = await Simulation(lethal=range(1000)).run(1000)
+    assert world.backlog.failed == 10 and "; most with " in world.scheduler.stopped
+
+
+async def test_a_receiver_that_is_behind_holds_the_workers_back():
+    world, caught_up = Simulation(), asyncio.Event()
+    receive = world.receive
+
+    async def receive_late(report):
+        await caught_up.wait()
+        await receive(report)
+
+    world.receive = receive_late
+    running = asyncio.create_task(world.run(10_000, slots=[4, 4]))
+    for _ in range(1000):
+        await asyncio.sleep(0)
+    assert len(world.workers) == 2 and sum(worker.played for worker in world.workers) <= 8
+    caught_up.set()
+    assert (await running).episodes == 10_000
 
 
 async def test_the_workers_that_fit_finish_the_run():

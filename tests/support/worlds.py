@@ -123,6 +123,14 @@ class Scripted(rollmill.Environment):
                 ctypes.string_at(0)
             case "hang":
                 time.sleep(600)
+            case "spin":
+                while True:
+                    pass
+            case "seize":  # C code that keeps every other thread out
+                ctypes.PyDLL(None).sleep(600)
+            case "swell":
+                self.hoard = [b"x" * 2**20 + bytes([n % 256]) for n in range(600)]
+                time.sleep(600)
             case "log":
                 structlog.get_logger().info("from_user_code")
                 print("printed by user code")

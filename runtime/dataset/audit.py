@@ -1,0 +1,93 @@
+"""`verify`: whether a run's shards are whole, and hold each planned episode once."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from rollmill.environments.logs import label
+from rollmill.runtime.dataset.bucket import open_folder
+from rollmill.runtime.dataset.codecs import Codecs
+from rollmill.runtime.dataset.folder import Shard
+from rollmill.runtime.dataset.reader import DamagedShard, read_batches
+from rollmill.runtime.dataset.schema import episode_schema, error_schema
+from rollmill.runtime.plan import Plan
+from rollmill.runtime.tasks import Tasks
+
+_EXAMPLES = 5
+_BEYOND_STEPS = {"observations": 1, "infos": 1, "images": 1, "actions": 0, "rewards": 0}
+
+
+@dataclass(slots=True)
+class Audit:
+    planned: int
+    episodes: int = 0
+    shards: int = 0
+    faults: list[str] = field(default_factory=list)
+
+
+class _Tally:
+    """Counts the episodes with each kind of fault, and names the first few."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._examples: dict[str, list[str]] = {}
+
+    def note(self, kind: str, keys: Any, where: Shard | None = None, count: int | None = None) -> None:
+        if len(keys):
+            self._counts[kind] += count or len(keys)
+            examples = self._examples.setdefault(kind, [])
+            for key in keys[: _EXAMPLES - len(examples)]:
+                examples.append(label(key) + (f" in {where.path.rpartition('/')[2]}" if where else ""))
+
+    def lines(self) -> list[str]:
+        return [
+            f"{kind}: {count:,} ({', '.join(self._examples[kind])}{', ...' * (count > _EXAMPLES)})"
+            for kind, count in self._counts.items()
+        ]
+
+
+def verify(run: str | os.PathLike[str]) -> Audit:
+    """Reads every page of every shard, against its checksum."""
+    folder = open_folder(run)
+    shards = {kind: folder.shards(kind) for kind in ("data", "errors")}
+    manifest = folder.manifest()
+    codecs, plan = (
+        Codecs.for_spaces(manifest["spaces"]),
+        Plan(Tasks(manifest["plan"]["tasks"]), manifest["plan"]["group_size"]),
+    )
+    schemas = {"data": episode_schema(codecs), "errors": error_schema(codecs)}
+    audit, tally = Audit(plan.size), _Tally()
+    for kind, schema in schemas.items():
+        for shard in shards[kind]:
+            audit.shards += 1
+            try:
+                for batch in read_batches(shard):
+                    if not batch.schema.equals(schema):
+                        raise DamagedShard(f"{shard} does not have this run's columns")
+                    if kind == "data":
+                        audit.episodes += _check(batch, plan, tally, shard)
+            except DamagedShard as error:
+                audit.faults.append(str(error))
+    if audit.episodes < plan.size:
+        first = [job.key for job, _ in zip(plan.missing(), range(_EXAMPLES), strict=False)]
+        tally.note("missing episodes", first, count=plan.size - audit.episodes)
+    audit.faults += tally.lines()
+    return audit
+
+
+def _check(batch: Any, plan: Plan, tally: _Tally, shard: Shard) -> int:
+    """Returns how many of the batch's episodes are planned, and new."""
+    keys = np.stack([batch[name].fill_null(-1).to_numpy() for name in ("round", "task_index", "sample")], axis=1)
+    is_planned = ((keys >= 0) & (keys < (1, plan.tasks.count, plan.group_size))).all(axis=1)
+    tally.note("episodes outside the plan", keys[~is_planned], shard)
+    planned = keys[is_planned]
+    is_first = plan.mark(planned[:, 1], planned[:, 2])
+    tally.note("second copies", planned[~is_first], shard)
+    steps = batch["steps"].fill_null(-2).to_numpy()
+    lengths = (pc.list_value_length(batch[name]).fill_null(-1).to_numpy() - n for name, n in _BEYOND_STEPS.items())
+    tally.note("episodes whose lists do not fit their steps", keys[np.any([n != steps for n in lengths], 0)], shard)
+    return int(is_first.sum())

@@ -1,0 +1,98 @@
+"""A run's folder on object storage."""
+
+import contextlib
+import io
+import itertools
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+import pyarrow as pa
+import pyarrow.fs
+
+from rollmill.environments.errors import ConfigError
+from rollmill.environments.logs import log
+from rollmill.environments.secrets import redact, remember
+from rollmill.runtime.dataset.folder import STAGING, RunFolder
+from rollmill.runtime.dataset.lease import Lease, put
+
+_OUTAGE = 60.0  # a store that is away for less than this only holds the run back
+
+
+def open_folder(location: str | os.PathLike[str]) -> RunFolder:
+    return BucketFolder(location) if isinstance(location, str) and "://" in location else RunFolder(location)
+
+
+class BucketFolder(RunFolder):
+    is_local = False
+
+    def __init__(self, url: str) -> None:
+        for name in ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
+            remember(os.environ.get(name, ""))
+        parts = urlsplit(url)
+        if "@" in parts.netloc and not parts.netloc.startswith("anonymous@"):
+            raise ConfigError("a bucket's URL must not hold keys; put them in the environment")
+        if parts.scheme not in ("s3", "gs") or not parts.hostname:
+            raise ConfigError(f'"{url}" must be a local path, s3://bucket/folder or gs://bucket/folder')
+        self.location = parts._replace(path=parts.path.rstrip("/")).geturl()
+        # Google's client would go on trying for a quarter of an hour.
+        options = ({"retry_limit_seconds": "10"} if parts.scheme == "gs" else {}) | dict(parse_qsl(parts.query))
+        try:
+            self.filesystem, _ = pyarrow.fs.FileSystem.from_uri(f"{parts.scheme}://{parts.netloc}?{urlencode(options)}")
+        except (pa.ArrowException, OSError) as error:
+            raise ConfigError(redact(f"{self} cannot be opened: {error}")) from None
+        self.root = parts.netloc.rpartition("@")[2] + parts.path.rstrip("/")
+        self._lease = Lease(self.filesystem, self.root, str(self))
+        self._log_numbers = itertools.count(1)
+        self._away_since: float | None = None
+
+    def __str__(self) -> str:
+        return str(self.location).partition("?")[0]
+
+    def names_in(self, folder: str = "") -> list[str]:
+        selector = pyarrow.fs.FileSelector(f"{self.root}/{folder}".rstrip("/"), allow_not_found=True)
+        return sorted(entry.base_name for entry in self.filesystem.get_file_info(selector))
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        try:
+            self._lease.acquire()
+        except OSError as error:
+            raise ConfigError(redact(f"the output {self} cannot be written: {error}")) from None
+        try:
+            yield
+        finally:
+            self._lease.release()
+
+    def publish(self, name: str, write: Callable[[BinaryIO], object]) -> None:
+        write(content := io.BytesIO())  # in memory first: closing an upload publishes it, however far it got
+        while True:
+            try:
+                self._publish_once(name, content.getbuffer())
+                self._away_since = None
+                return
+            except OSError as error:
+                if self._away_since is None:
+                    self._away_since = time.monotonic()
+                    log.warning("output_unreachable", cause=str(error), patience=_OUTAGE)
+                if time.monotonic() - self._away_since >= _OUTAGE:
+                    raise
+                time.sleep(1)
+
+    def _publish_once(self, name: str, content: memoryview) -> None:
+        """In this order, which is what lets `Lease` fence off a run that has lost its claim."""
+        draft = f"{self.root}/{STAGING}/{uuid.uuid4().hex}"
+        put(self.filesystem, draft, content)
+        try:
+            self._lease.require()
+            self.filesystem.copy_file(draft, f"{self.root}/{name}")
+        finally:
+            with contextlib.suppress(OSError):
+                self.filesystem.delete_file(draft)
+
+    def add_to_log(self, name: str, text: str) -> None:
+        """An object cannot be added to, so a log is a series of them."""
+        put(self.filesystem, f"{self.root}/logs/{name}-{next(self._log_numbers):05d}.jsonl", text.encode())

@@ -1,0 +1,149 @@
+"""Against a real S3 server, SeaweedFS, on loopback."""
+
+import contextlib
+import json
+import subprocess
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow.fs
+import pyarrow.parquet as pq
+import pytest
+
+import rollmill
+from rollmill.runtime.dataset import bucket, lease
+from rollmill.runtime.dataset.bucket import open_folder
+from support.chaos import Project
+from support.tools import CARTPOLE, ROLLMILL, ROOT, TIMING, cli, content, free_port, wait_until
+
+WEED = ROOT / ".cache" / "seaweedfs" / "bin" / "weed"
+KEY = "a-secret-for-the-bucket"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    if not WEED.exists():
+        pytest.skip("SeaweedFS is not set up; run scripts/test")
+    folder, port = tmp_path_factory.mktemp("weed"), free_port()
+    user = {"name": "a", "credentials": [{"accessKey": "tester", "secretKey": KEY}], "actions": ["Admin"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
+    command = [WEED, "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-volume.max=30", "-s3"]
+    command += [f"-s3.config={folder}/s3.json", f"-s3.port={port}", "-s3.port.iceberg=0", "-master.raftHashicorp"]
+    command += ["-master.volumeSizeLimitMB=100", "-volume.minFreeSpace=0", f"-s3.port.grpc={free_port()}"]
+    command += [f"-{part}.port{kind}={free_port()}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
+    variables = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_REGION": "us-east-1"}
+    variables |= {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": KEY}
+
+    def is_ready():
+        assert process.poll() is None, (folder / "log").read_text()[-3000:]
+        with contextlib.suppress(OSError):
+            store = pyarrow.fs.S3FileSystem(endpoint_override=variables["AWS_ENDPOINT_URL"], allow_bucket_creation=True)
+            store.create_dir("runs")
+            lease.put(store, "runs/ready", b"x" * 5000)
+            return True
+
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(command, stdout=log, stderr=log, cwd=folder) as process,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        try:
+            for name, value in variables.items():
+                patch.setenv(name, value)
+            wait_until(is_ready, 90)
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.fixture
+def url(server):
+    return f"s3://runs/{uuid.uuid4().hex}/my run"
+
+
+def test_a_killed_run_resumes_after_its_lease_and_a_live_one_is_not_disturbed(url, ray_instance, tmp_path, monkeypatch):
+    project = Project(tmp_path, tasks=2000)
+    config = json.loads(project.config.read_text())
+    monkeypatch.chdir(project.folder)
+    undisturbed = rollmill.run(config).output
+    project.brake.touch()
+    with subprocess.Popen([ROLLMILL, "run", project.config, "--output", url], stderr=subprocess.DEVNULL) as first:
+        try:
+            wait_until(open_folder(url).shards)
+            with pytest.raises(rollmill.ConfigError, match="another run is writing"):
+                rollmill.run(config | {"output": url})
+        finally:
+            first.kill()
+    assert "missing episodes" in cli("verify", url).stdout
+    project.brake.unlink()
+    monkeypatch.setattr(lease, "_TERM", 4)
+    summary = rollmill.run(config | {"output": url})
+
+    assert (summary.complete, summary.output, cli("verify", url).returncode) == (True, url, 0)
+    assert json.loads(cli("stats", url, "--json").stdout)["episodes"] == len(list(rollmill.load(url))) == 4000
+    folder = open_folder(url)
+    stored = pq.read_table(f"{folder.root}/data", filesystem=folder.filesystem).drop_columns(TIMING)
+    assert stored.sort_by([("task_index", "ascending"), ("sample", "ascending")]).equals(content(undisturbed))
+    assert folder.names_in("logs") and not folder.names_in(".staging")
+
+
+@pytest.mark.parametrize("asleep", ["before its upload", "before its copy"])
+def test_a_run_that_wakes_after_a_takeover_cannot_publish(url, asleep, monkeypatch):
+    monkeypatch.setattr(lease, "_TERM", 1)
+    sleeper, successor = open_folder(url), open_folder(url)
+    with sleeper.claim(), contextlib.ExitStack() as held:
+        sleeper._lease._released.set()  # its pulse stops
+        require = sleeper._lease.require
+
+        def sleep_through_a_takeover():
+            require()
+            held.enter_context(successor.claim())
+
+        if asleep == "before its upload":
+            sleep_through_a_takeover()
+        else:
+            sleeper._lease.require = sleep_through_a_takeover
+        with pytest.raises(rollmill.RollmillError, match="taken it over"):
+            sleeper.publish("data/late.parquet", lambda file: file.write(b"late"))
+        successor.publish("data/own.parquet", lambda file: file.write(b"own"))
+        assert successor.names_in("data") == ["own.parquet"]
+
+
+def test_of_runs_that_start_together_one_holds_the_claim(url):
+    def contend(held):
+        with contextlib.suppress(rollmill.ConfigError):
+            return held.enter_context(open_folder(url).claim()) is None
+
+    with contextlib.ExitStack() as held, ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(contend, [held] * 4)).count(True) == 1
+
+
+@pytest.mark.parametrize("lasts", [False, True])
+def test_an_outage_holds_the_run_back_or_stops_it_resumably(url, ray_instance, monkeypatch, lasts):
+    config, put, faults = {"environment": CARTPOLE, "policy": "random", "tasks": 50, "output": url}, bucket.put, []
+
+    def put_unless_away(filesystem, path, content):
+        if bytes(content[:4]) == b"PAR1" and (lasts or not faults):
+            faults.append(path)
+            raise OSError("Couldn't connect to server")
+        put(filesystem, path, content)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(bucket, "_OUTAGE", 1)
+        patch.setattr(bucket, "put", put_unless_away)
+        summary = rollmill.run(config)
+    assert faults and (summary.episodes, "connect" in str(summary.stopped)) == (0 if lasts else 50, lasts)
+    assert rollmill.run(config).complete and len(list(rollmill.load(url))) == 50
+
+
+def test_a_wrong_address_or_key_is_bad_input(url, monkeypatch):
+    def refused(output, message):
+        with pytest.raises(rollmill.ConfigError, match=message) as caught:
+            rollmill.run({"environment": "guessing", "policy": "random", "output": output})
+        assert KEY not in str(caught.value)
+
+    refused("ftp://runs/a", "must be a local path, s3://")
+    refused(f"s3://tester:{KEY}@runs/a", "must not hold keys")
+    refused("s3://runs", "holds something else")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    refused(url, "cannot be used")
