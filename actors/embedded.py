@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 import ray
-from ray._private import node, ray_constants, worker
+from ray._private import node, ray_constants, utils, worker
 from ray._private.utils import get_num_cpus
 
 # A Unix socket's path holds 103 bytes on macOS and 107 on Linux, and Ray adds up to 72 to the temporary folder's.
@@ -36,6 +36,7 @@ def _do_nothing(*args: object, **kwargs: object) -> None:
 PATCHES: list[tuple[Any, str, Any]] = [
     (node.Node, "start_api_server", _do_nothing),  # it probes the cloud metadata service, whatever the settings
     (node.Node, "start_monitor", _do_nothing),  # the autoscaler has nothing to scale
+    (utils, "get_dashboard_dependency_error", ImportError),  # with ray[default], an agent would report to nobody
     (ray_constants, "ENABLE_RAY_CLUSTER", False),  # as the first variable, for a Ray that is already imported
     (ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),  # or `uv run` makes workers build a new environment
 ]

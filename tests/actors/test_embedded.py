@@ -5,11 +5,11 @@ import inspect
 import ipaddress
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import time
-from pathlib import Path
 
 import psutil
 import pytest
@@ -17,7 +17,7 @@ from ray._private import node
 
 import rollmill
 from rollmill.actors import embedded
-from support.tools import ROLLMILL, cli, living, log_events, wait_until, world, write_tasks
+from support.tools import ROLLMILL, ROOT, cli, living, log_events, wait_until, world, write_tasks
 
 
 def test_the_private_names_that_are_patched_still_do_what_they_did():
@@ -28,13 +28,6 @@ def test_the_private_names_that_are_patched_still_do_what_they_did():
 def test_the_patches_end_with_the_start(ray_instance):
     assert all(getattr(owner, name) is not value for owner, name, value in embedded.PATCHES[:2])
     assert "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER" not in os.environ
-
-
-def unroutable_attempts():
-    """Where loopback is the only network, the kernel counts each attempt to go elsewhere, from any language."""
-    names, values = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])
-    six = Path("/proc/net/snmp6").read_text().split() if Path("/proc/net/snmp6").exists() else ["Ip6OutNoRoutes", "0"]
-    return int(values[names.index("OutNoRoutes")]), int(six[six.index("Ip6OutNoRoutes") + 1])
 
 
 class GatedRun:
@@ -84,12 +77,15 @@ def test_ray_stays_on_loopback_leaves_no_process_and_survives_a_long_temporary_p
 
 
 def test_a_run_tries_no_address_beyond_loopback(tmp_path):
-    if not Path("/proc/net/route").exists() or len(Path("/proc/net/route").read_text().splitlines()) > 1:
-        pytest.skip("needs a network namespace with loopback alone; run scripts/test")
-    gated, before = GatedRun(tmp_path), unroutable_attempts()
-    gated.gate.touch()
-    assert cli("run", gated.config).returncode == 0
-    assert unroutable_attempts() == before
+    """In a namespace with loopback alone, the kernel counts each attempt to go elsewhere, from any language."""
+    (gated := GatedRun(tmp_path)).gate.touch()
+    script = '"$0" run "$1" >&2 && cat /proc/net/snmp /proc/net/snmp6'
+    command = [ROOT / "scripts" / "offline", "sh", "-c", script, ROLLMILL, gated.config]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    if "No network namespace" in result.stderr:
+        pytest.skip("needs the right to make a network namespace")
+    names, values = (line.split() for line in result.stdout.splitlines()[:2])
+    assert values[names.index("OutNoRoutes")] == "0" and not re.search(r"Ip6OutNoRoutes\s+[1-9]", result.stdout)
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import tempfile
 import uuid
 from pathlib import Path
 
@@ -104,8 +103,6 @@ def test_sixteen_browser_episodes_at_once_share_nothing(collect, tmp_path):
 )
 async def test_nothing_survives_a_killed_actor(name, settings, ray_instance):
     mark = f"sleep 999.{uuid.uuid4().int % 10**9}"
-    scratch.sweep()
-    folders = set(Path(tempfile.gettempdir()).glob("rollmill-scratch-*"))
     before = set(psutil.Process().children(recursive=True))
     settings = settings and settings | {"safe_mode": False, "isolate": True}
     with contextlib.suppress(rollmill.RollmillError):
@@ -118,8 +115,9 @@ async def test_nothing_survives_a_killed_actor(name, settings, ray_instance):
             started = set(psutil.Process().children(recursive=True)) - before
             (actor,) = {p.parent() for p in started if p.parent().name().startswith("ray::Env")}
             family = actor.children(recursive=True)
+            held = [Path(os.readlink(link)) for link in Path(f"/proc/{actor.pid}/fd").iterdir() if link.is_dir()]
             actor.kill()
             await stepping
     assert len(family) >= 3 and wait_until(lambda: not living(family), 20)
     scratch.sweep()
-    assert set(Path(tempfile.gettempdir()).glob("rollmill-scratch-*")) <= folders
+    assert [folder.exists() for folder in held if "rollmill-scratch" in folder.name] == [False] * bool(settings)

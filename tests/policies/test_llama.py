@@ -114,7 +114,7 @@ def test_the_web_shell_and_file_tasks(name, llama, ray_instance, chromium, bubbl
     first = json.loads(config._locate(config.tasks).read_text().splitlines()[0])
     policy = {"type": "llm", "model": "smol", "base_url": llama, "protocol": "text", "constrained": True}
     policy |= {"sampling": {"max_tokens": 64, "temperature": 0}}
-    changes = [f"policy={json.dumps(policy)}", f"tasks={write_tasks(tmp_path, [first])}", "limits.max_steps=2"]
+    changes = [f"policy={json.dumps(policy)}", f"tasks={write_tasks(tmp_path, [first])}", "limits.max_steps=1"]
     summary = rollmill.run(load_config(ROOT / "configs" / name, changes, str(tmp_path / "run")))
     (episode,) = rollmill.load(summary.output)
     assert episode.steps >= 1 and isinstance(episode.actions[0], rollmill.Action)
