@@ -4,6 +4,7 @@ import asyncio
 import functools
 import gc
 import sys
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -29,6 +30,7 @@ from rollmill.runtime.worker import Report, Worker
 class EnvironmentActor:
     def __init__(self, surroundings: Surroundings, shipment: Shipment | None = None) -> None:
         self._mirror = shipment.unpack() if shipment else None
+        self._policy_mirrors: list[Path] = []
         surroundings.adopt(self._mirror)
         sys.stdout = sys.stderr  # Ray forwards both to the driver, whose stdout is for results
         self._turn = asyncio.Lock()  # Ray would let a second `step` in while the first is waiting
@@ -78,6 +80,21 @@ class EnvironmentActor:
         gc.set_threshold(10_000)  # nor an episode's steps while they are piling up
         return None
 
+    async def set_policy(
+        self, parcel: bytes | None, surroundings: Surroundings | None, shipment: Shipment | None, version: int
+    ) -> None:
+        recipe, inline = None, None
+        if parcel and surroundings:
+            surroundings.adopt(self._mirror)
+            mirror = shipment.unpack() if shipment else self._mirror
+            recipe, inline = unpack(parcel)
+            recipe = recipe.at(mirror)
+            if shipment and mirror:  # episodes in flight may still read the one before
+                self._policy_mirrors.append(mirror)
+                if len(self._policy_mirrors) > 2:
+                    await asyncio.to_thread(scratch.let_go, self._policy_mirrors.pop(0))
+        await self._worker.set_policy(recipe, inline, version)
+
     async def exchange(self, jobs: list[Job], slots: int) -> Report:
         return await self._worker.exchange(jobs, slots)
 
@@ -88,8 +105,8 @@ class EnvironmentActor:
 
     async def drain(self, grace: float) -> Report:
         report = await self._worker.drain(grace)
-        if self._mirror:
-            await asyncio.to_thread(scratch.let_go, self._mirror)
+        for mirror in filter(None, (self._mirror, *self._policy_mirrors)):
+            await asyncio.to_thread(scratch.let_go, mirror)
         return report
 
 

@@ -52,6 +52,8 @@ class ActorWorker:
     def __init__(self, actor: Any, name: str) -> None:
         self.actor, self.name = actor, name
         self._verdict: asyncio.Task[Any] | None = None
+        self.policy: tuple[Kit | None, int] = None, 0
+        self.is_killed = False
 
     async def call(self, method: str, *args: Any) -> Any:
         require_ray()
@@ -76,24 +78,30 @@ class ActorWorker:
         kill(self.actor)  # which ends the exchange
         return verdict
 
+    async def set_policy(self, kit: "Kit | None", version: int) -> None:
+        news = (kit.parcel, kit.surroundings, kit.shipment) if kit and kit is not self.policy[0] else (None,) * 3
+        await self.call("set_policy", *news, version)
+        self.policy = kit, version
+
     async def drain(self, grace: float) -> Report:
         report: Report = await self.call("drain", grace)
         return report
 
     def kill(self) -> None:
+        self.is_killed = True
         if self._verdict:
             self._verdict.cancel()
         kill(self.actor)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Kit:
-    """All that an actor is given."""
+    """What an actor is given: at its start, with a blueprint in the parcel; or later, with a policy's recipe."""
 
-    blueprint: bytes
+    parcel: bytes
     surroundings: Surroundings
     shipment: Shipment | None
-    run_id: str
+    run_id: str = ""
 
 
 class ActorPool:
@@ -102,6 +110,8 @@ class ActorPool:
         self._shipment = kit.shipment and ray.put(kit.shipment)  # its list of files is sent once for each node
         self._numbers = itertools.count()
         self._ledger: Any = None
+        self._workers: list[ActorWorker] = []
+        self._policy: tuple[Kit | None, int] = None, 0
         cpus = resources.cpus
         if cpus is None and instance is not Instance.CLUSTER:  # no node will join, so the CPUs are shared out
             free = int(ray.available_resources().get("CPU", 0))
@@ -132,13 +142,29 @@ class ActorPool:
         actor = launch(kit.surroundings, self._shipment, scheduling_strategy="SPREAD", **self._options)
         worker = ActorWorker(actor, f"actor-{next(self._numbers)}")
         try:
-            arguments = kit.blueprint, slots, kit.run_id, worker.name, self._ledger, self._memory
+            arguments = kit.parcel, slots, kit.run_id, worker.name, self._ledger, self._memory
             if problem := await worker.call("start_worker", *arguments):
                 raise WorkerLost(problem)
+            while worker.policy != self._policy:
+                await worker.set_policy(*self._policy)
         except (WorkerLost, asyncio.CancelledError):
             worker.kill()
             raise
+        self._workers = [other for other in self._workers if not other.is_killed] + [worker]
         return worker
+
+    async def set_policy(self, kit: Kit | None, version: int, timeout: float) -> None:
+        """An actor that does not take it is killed, and its replacement will."""
+
+        async def tell(worker: ActorWorker) -> None:
+            try:
+                async with asyncio.timeout(timeout):
+                    await worker.set_policy(*self._policy)
+            except (WorkerLost, TimeoutError):
+                worker.kill()
+
+        self._policy = kit or self._policy[0], version
+        await asyncio.gather(*(tell(worker) for worker in self._workers if not worker.is_killed))
 
     def close(self) -> None:
         if self._ledger is not None:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rollmill._agents import GymnasiumAgent as GymnasiumAgent
     from rollmill._agents import ReactAgent as ReactAgent
+    from rollmill._collector import Collector as Collector
+    from rollmill._grpo import GRPORollouts as GRPORollouts
     from rollmill._playing import arollout as arollout
     from rollmill._playing import rollout as rollout
     from rollmill._playing import run_in_environment as run_in_environment
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from rollmill.policies.llm.client import ModelClient as ModelClient
     from rollmill.runtime.config import RunConfig as RunConfig
     from rollmill.runtime.dataset.reader import load as load
+    from rollmill.runtime.rollouts import Group as Group
     from rollmill.runtime.rollouts import Rollout as Rollout
     from rollmill.runtime.rollouts import Transition as Transition
     from rollmill.runtime.summary import RunSummary as RunSummary
@@ -42,6 +45,8 @@ __version__ = "0.1.0"
 
 _NAMES = {
     "_agents": ("GymnasiumAgent", "ReactAgent"),
+    "_collector": ("Collector",),
+    "_grpo": ("GRPORollouts",),
     "_playing": ("arollout", "rollout", "run_in_environment"),
     "_running": ("arun", "run"),
     "actors.remote": ("spawn",),
@@ -57,7 +62,7 @@ _NAMES = {
     "policies.llm.client": ("ModelClient",),
     "runtime.config": ("RunConfig",),
     "runtime.dataset.reader": ("load",),
-    "runtime.rollouts": ("Rollout", "Transition"),
+    "runtime.rollouts": ("Group", "Rollout", "Transition"),
     "runtime.summary": ("RunSummary",),
 }
 _MODULE_OF = {name: module for module, names in _NAMES.items() for name in names}

@@ -6,13 +6,32 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rollmill._printing import episode_text, one_line, printable, stats_text, summary_text
+from rollmill._printing import (
+    comparison_text,
+    episode_text,
+    export_text,
+    one_line,
+    printable,
+    replay_text,
+    stats_text,
+    summary_text,
+)
 from rollmill.environments.errors import ConfigError, RollmillError, explain, locate
 from rollmill.environments.secrets import redact
+
+if TYPE_CHECKING:
+    from rollmill._progress import Progress
+    from rollmill.runtime.dataset.reader import StoredRun
+
+Run = Annotated[str, typer.Argument(help="A run's output folder, or its s3:// or gs:// URL.")]
+SkipDamaged = Annotated[bool, typer.Option("--skip-damaged", help="Read on past damaged shards, and name them.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a key, as in limits.step_timeout=50.")
+]
 
 app = typer.Typer(
     help="Parallel agent rollouts on Ray, into a Parquet dataset.",
@@ -45,34 +64,39 @@ def _exit_codes() -> Iterator[None]:
         raise typer.Exit(143 if isinstance(error, _Terminated) else 130) from None
 
 
+@contextlib.contextmanager
+def _progress() -> Iterator["Progress"]:
+    """For a command that starts actors. The summary is printed however it ends."""
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # it prints a stack trace on SIGTERM
+    from rollmill._progress import Progress
+
+    progress = Progress()
+    try:
+        with contextlib.redirect_stdout(sys.stderr), contextlib.closing(progress):
+            yield progress
+    finally:
+        if progress.summary:
+            print(summary_text(progress.summary), flush=True)
+
+
 @app.command()
 def run(
     config: Annotated[str, typer.Argument(help="A YAML, TOML or JSON file.")],
     output: Annotated[
         str | None, typer.Option("--output", "-o", metavar="PATH", help="In place of the config's.")
     ] = None,
-    overrides: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a key, as in limits.max_steps=50.")
-    ] = None,
+    overrides: Overrides = None,
 ) -> None:
     """Collect a config's episodes, or resume if its output exists."""
-    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # it prints a stack trace on SIGTERM
-    with _exit_codes():
+    with _exit_codes(), _progress() as progress:
         from rollmill.runtime.config_file import load_config
 
         loaded = load_config(config, overrides or (), output)
 
-        from rollmill._progress import Progress
         from rollmill._running import execute
         from rollmill.environments.lanes import run_blocking
 
-        progress = Progress()
-        try:
-            with contextlib.redirect_stdout(sys.stderr), contextlib.closing(progress):
-                summary = run_blocking(lambda _: execute(loaded, progress))
-        finally:
-            if progress.summary:
-                print(summary_text(progress.summary), flush=True)
+        summary = run_blocking(lambda _: execute(loaded, progress))
     raise typer.Exit(0 if summary.complete else 1)
 
 
@@ -101,24 +125,117 @@ def env(
         print(episode_text(name, episode))
 
 
+def _stored(run: str, skip_damaged: bool) -> "StoredRun":
+    from rollmill.runtime.dataset.reader import StoredRun
+
+    stored = StoredRun(run, skip_damaged)
+    for damage in stored.skipped:
+        print(f"warning: skipped, since {one_line(damage, 600)}", file=sys.stderr)
+    return stored
+
+
 @app.command()
 def stats(
-    run: Annotated[str, typer.Argument(help="A run's output folder.")],
+    run: Run,
+    other: Annotated[str | None, typer.Argument(help="A second run, to compare with the first task by task.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    pass_reward: Annotated[float, typer.Option(help="The total reward from which an episode passes, for pass@k.")] = 1,
+    skip_damaged: SkipDamaged = False,
 ) -> None:
-    """Print a run's figures."""
+    """Print a run's figures, or compare two runs."""
     with _exit_codes():
-        from rollmill.runtime.dataset.stats import stats
+        from rollmill.runtime.analysis.stats import compare, stats
 
-        figures = stats(run)
-        print(json.dumps(figures, indent=2) if as_json else stats_text(figures))
+        first = _stored(run, skip_damaged)
+        figures = compare(first, _stored(other, skip_damaged)) if other else stats(first, pass_reward)
+        print(json.dumps(figures, indent=2) if as_json else (comparison_text if other else stats_text)(figures))
 
 
 @app.command()
-def verify(run: Annotated[str, typer.Argument(help="A run's output folder.")]) -> None:
+def view(
+    run: Run,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="On 127.0.0.1. By default, any free one.")] = 0,
+    skip_damaged: SkipDamaged = False,
+) -> None:
+    """Serve a page for looking into a run, until interrupted."""
+    with _exit_codes():
+        from rollmill._viewer.server import serve
+        from rollmill.environments.lanes import run_blocking
+
+        stored = _stored(run, skip_damaged)
+        run_blocking(lambda _: serve(stored, port, lambda url: print(url, flush=True)))
+
+
+@app.command()
+def export(
+    run: Run,
+    form: Annotated[str, typer.Option("--format", help="sft, dpo, tokens, transitions, minari or episodes.")],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="PATH", help="Ending in .jsonl or .parquet.")],
+    where: Annotated[str | None, typer.Option(metavar="SQL", help="Such as: total_reward > 0.")] = None,
+    best: Annotated[int | None, typer.Option(min=1, metavar="K", help="Only each task's K best episodes.")] = None,
+    test_share: Annotated[float | None, typer.Option(help="Split by task, into NAME-train and NAME-test.")] = None,
+    include: Annotated[
+        list[str] | None, typer.Option(metavar="REASON", help="Let in ungraded, cut_generation or fallback_action.")
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="The llm policy's, by which scripted episodes are rendered."),
+    ] = None,
+    skip_damaged: SkipDamaged = False,
+) -> None:
+    """Write a run in a format that a trainer loads."""
+    with _exit_codes():
+        from rollmill.runtime.config_file import apply_overrides
+        from rollmill.runtime.exports.export import export
+
+        stored, policy = _stored(run, skip_damaged), apply_overrides({}, settings or ())
+        done = export(
+            stored, form, output, where=where, best=best, test_share=test_share, include=include or (), policy=policy
+        )
+        print(export_text(done))
+
+
+@app.command()
+def replay(
+    run: Run,
+    config: Annotated[str | None, typer.Option(help="Take the environment, limits and resources from this.")] = None,
+    overrides: Overrides = None,
+    skip_damaged: SkipDamaged = False,
+) -> None:
+    """Play a run's recorded actions again, and name the first difference. This runs the run's environment."""
+    with _exit_codes(), _progress() as progress:
+        from rollmill._replaying import replay
+        from rollmill.environments.lanes import run_blocking
+
+        stored = _stored(run, skip_damaged)
+        comparison = run_blocking(lambda _: replay(stored, config, overrides or (), progress))
+    print(replay_text(comparison))
+    raise typer.Exit(0 if comparison.episodes == comparison.planned else 1)
+
+
+@app.command()
+def rescore(
+    run: Run,
+    config: Annotated[str, typer.Option(help="A file with the new graders.")],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="PATH", help="The new dataset's folder.")],
+    overrides: Overrides = None,
+    skip_damaged: SkipDamaged = False,
+) -> None:
+    """Grade a run again, into a new dataset, without running the policy."""
+    with _exit_codes(), _progress() as progress:
+        from rollmill._replaying import rescore
+        from rollmill.environments.lanes import run_blocking
+
+        stored = _stored(run, skip_damaged)
+        summary = run_blocking(lambda _: rescore(stored, config, output, overrides or (), progress))
+    raise typer.Exit(0 if summary.complete else 1)
+
+
+@app.command()
+def verify(run: Run) -> None:
     """Check that a run's shards are whole, and hold each planned episode once."""
     with _exit_codes():
-        from rollmill.runtime.dataset.audit import verify
+        from rollmill.runtime.analysis.audit import verify
 
         audit = verify(run)
         for fault in audit.faults:

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rollmill.runtime.exports.export import Exported
     from rollmill.runtime.rollouts import Rollout
     from rollmill.runtime.summary import RunSummary
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_TIMES = {"env": "environment", "policy": "policy", "waiting": "queues and back-off"}
 
 
 def printable(text: str) -> str:
@@ -33,6 +35,10 @@ def latencies(percentiles: Mapping[str, float]) -> str:
 
 def _counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{name} {count:,}" for name, count in counts.items())
+
+
+def _span(ends: list[float]) -> str:
+    return f"{number(ends[0])} to {number(ends[1])}"
 
 
 def _table(rows: list[tuple[str, object]]) -> str:
@@ -79,6 +85,10 @@ def summary_text(summary: "RunSummary") -> str:
 
 
 def stats_text(stats: dict[str, Any]) -> str:
+    passes = ", ".join(f"{k}: {chance:.3f}" for k, chance in stats["pass_at_k"].items())
+    groups = f"{stats['groups']:,} with episodes; {stats['incomplete_groups']:,} of the plan's are incomplete"
+    if stats["no_spread_share"] is not None:
+        groups += f"; {stats['no_spread_share']:.1%} with no spread in reward"
     rows: list[tuple[str, object]] = [
         ("environment", stats["environment"]),
         ("state", stats["state"]),
@@ -90,9 +100,15 @@ def stats_text(stats: dict[str, Any]) -> str:
             "mean reward",
             f"{number(stats['mean_reward'])} (from {number(stats['min_reward'])} to {number(stats['max_reward'])})",
         ),
+        (
+            "95% interval",
+            stats["reward_interval"] and f"{_span(stats['reward_interval'])}, over {stats['graded_tasks']:,} tasks",
+        ),
+        ("pass@k", passes and f"{passes} (a pass is a total reward of {stats['pass_reward']:g} or more)"),
+        ("groups", stats["group_size"] > 1 and groups),
         ("stop reasons", _counts(stats["stop_reasons"])),
         ("flags", _counts(stats["flags"])),
-        ("time", f"environment {number(stats['env_seconds'])} s, policy {number(stats['policy_seconds'])} s"),
+        ("time", ", ".join(f"{name} {number(stats[f'{key}_seconds'])} s" for key, name in _TIMES.items())),
     ]
     if model := stats["model"]:
         kinds = {kind: model[f"{kind}_tokens"] for kind in ("prompt", "completion", "cached")}
@@ -108,3 +124,44 @@ def stats_text(stats: dict[str, Any]) -> str:
         rows.append(("spent in all", f"{tokens:,} tokens{cost}, with episodes that wrote no row"))
     rows += [("error", f"{e['count']:,} in {e['stage']}: {e['error']}") for e in stats["errors"]]
     return _table(rows)
+
+
+def comparison_text(figures: dict[str, Any]) -> str:
+    span, left_out = figures["change_interval"], {name: n for name, n in figures["left_out"].items() if n}
+    return _table(
+        [
+            ("tasks in both", f"{figures['tasks']:,}"),
+            ("mean reward", f"{number(figures['first_mean'])}, then {number(figures['second_mean'])}"),
+            ("change", number(figures["change"]) + (f" (95% interval {_span(span)})" if span else "")),
+            ("by task", _counts({name: figures[name] for name in ("better", "worse", "same")})),
+            ("left out", _counts(left_out)),
+            ("other seeds", figures["other_seed"] and f"{figures['other_seed']:,} tasks were not dealt alike"),
+            *(
+                ("task", f"{one_line(task['task_id'], 60)}: {number(task['first'])}, then {number(task['second'])}")
+                for task in figures["largest_changes"]
+            ),
+        ]
+    )
+
+
+def export_text(done: "Exported") -> str:
+    return _table(
+        [
+            ("episodes", f"{done.episodes:,}"),
+            ("left out", _counts(done.left_out) or "none"),
+            ("flags in it", _counts(done.flags)),
+            *(("wrote", f"{count:,} rows to {path}") for path, count in done.rows.items()),
+        ]
+    )
+
+
+def replay_text(comparison: Any) -> str:
+    return _table(
+        [
+            ("same", f"{comparison.episodes:,} of {comparison.planned:,} episodes"),
+            ("different", comparison.different and f"{comparison.different:,}"),
+            ("failed", comparison.failed and f"{comparison.failed:,}"),
+            ("stopped", comparison.stopped),
+            *(("episode", f"{'/'.join(map(str, key))}, {text}") for key, text in comparison.first),
+        ]
+    )

@@ -30,10 +30,16 @@ class Progress(Onlooker):
         self._started = self._next_line = time.monotonic()
 
     def show(self, summary: RunSummary) -> None:
-        now, line = time.monotonic(), self._line(summary)
+        self._draw(self._line(summary), summary.episodes, summary.planned)
+
+    def count(self, done: int, planned: int) -> None:
+        self._draw(f"{done:,}/{planned:,} episodes", done, planned)
+
+    def _draw(self, line: str, done: int, planned: int) -> None:
+        now = time.monotonic()
         if self._live:
             self._live.start()
-            self._live.update(Group(ProgressBar(summary.planned, summary.episodes), Text(f"\n{line}")), refresh=True)
+            self._live.update(Group(ProgressBar(planned, done), Text(f"\n{line}")), refresh=True)
         elif now >= self._next_line:  # often at first, and once a minute in a night's log
             self._next_line = now + min(60.0, max(5.0, (now - self._started) / 10))
             print(line, file=sys.stderr, flush=True)

@@ -6,6 +6,7 @@ import resource
 import time
 
 import numpy as np
+import pyarrow as pa
 
 from rollmill.runtime.backlog import Backlog
 from rollmill.runtime.config import Limits
@@ -32,8 +33,8 @@ class Simulation:
 
     async def receive(self, report: Report) -> None:
         if report.finished:
-            keys = np.array(report.finished)
-            self.episodes += int(self.plan.mark(keys[:, 1], keys[:, 2]).sum())
+            keys = pa.record_batch(list(np.array(report.finished).T), ["round", "task_index", "sample"])
+            self.episodes += int(self.plan.mark(keys).sum())
             self.reports += 1
 
     async def drain(self, grace: float) -> Report:

@@ -9,7 +9,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, TypeVar, cast
 
 from rollmill.environments.errors import RollmillError
@@ -137,9 +138,11 @@ def _background_loop() -> asyncio.AbstractEventLoop:
             loop = asyncio.new_event_loop()
             _background = os.getpid(), loop, threading.Thread(target=loop.run_forever, name="rollmill", daemon=True)
             _background[2].start()
-    if threading.current_thread() is _background[2]:
-        raise RollmillError("a blocking rollmill function was called from a coroutine that rollmill runs")
     return _background[1]
+
+
+def in_background(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(coroutine, _background_loop())
 
 
 def run_blocking(main: Callable[[Lane], Awaitable[T]]) -> T:
@@ -148,6 +151,8 @@ def run_blocking(main: Callable[[Lane], Awaitable[T]]) -> T:
     `main` is given a lane that is the calling thread. Ctrl-C cancels it and waits for its clean-up.
     """
     loop, lane = _background_loop(), Lane(own_thread=False)
+    if _background and threading.current_thread() is _background[2]:
+        raise RollmillError("a blocking rollmill function was called from a coroutine that rollmill runs")
     outcome: dict[str, Any] = {}
 
     async def guarded() -> None:

@@ -60,6 +60,7 @@ class Policy:
     may_use_global_random = False
     default_concurrency: int | None = None
     has_prices = False
+    version = 0
     variables: tuple[str, ...] = ()
     """Environment variables that it reads."""
 

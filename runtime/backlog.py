@@ -11,7 +11,9 @@ _MOST_CAUSES = 1000
 
 
 class Backlog:
-    def __init__(self, jobs: Iterator[Job], count: int, attempts: int) -> None:
+    def __init__(self, jobs: Iterator[Job], count: int, attempts: int, *, is_open: bool = False) -> None:
+        self.is_open = is_open
+        """Whether more may be added, so that running out is not the end."""
         self._fresh, self._attempts = jobs, attempts
         self._retries: deque[Job] = deque()
         self._suspects: deque[list[Job]] = deque()
@@ -22,6 +24,14 @@ class Backlog:
         """Those of them that took their actor down."""
         self.errors = 0
         self.causes: Counter[str] = Counter()
+
+    def add(self, jobs: list[Job]) -> None:
+        self._retries.extend(jobs)
+        self.unfinished += len(jobs)
+
+    def withdraw(self, round: int) -> None:
+        before, self._retries = len(self._retries), deque(job for job in self._retries if job.key[0] != round)
+        self.unfinished -= before - len(self._retries)
 
     def take(self, count: int) -> list[Job]:
         jobs = [self._retries.popleft() for _ in range(min(count, len(self._retries)))]

@@ -8,6 +8,7 @@ import os
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from rollmill.environments import variables
 from rollmill.environments.base import AsyncEnvironment, Environment, EnvironmentCore
@@ -23,9 +24,10 @@ from rollmill.environments.values import Description
 from rollmill.policies.contract import Policy
 from rollmill.policies.registry import POLICIES, make_policy
 from rollmill.runtime.config import Limits, RunConfig
+from rollmill.runtime.dataset.descriptions import to_plain
 from rollmill.runtime.dataset.layouts import Layout, layout_of
 from rollmill.runtime.grading.grader import GRADERS, Grader, GraderRecipe
-from rollmill.runtime.tasks import NO_ROW, TaskFile, Tasks, task_id
+from rollmill.runtime.tasks import NO_ROW, Tasks, task_id
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +58,7 @@ class Traits:
     reusable: bool
     may_use_global_random: bool
     spaces: dict[str, Layout | None]
+    description: dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +70,9 @@ class Blueprint:
     policy: Recipe
     policy_inline: bool | None
     graders: tuple[GraderRecipe, ...]
+    has_graders: bool
+    """As the environment is told. In a replay, whether the recorded run had any."""
+    replays: bool = False
 
     @property
     def recipes(self) -> list[Recipe]:
@@ -98,7 +104,7 @@ class Prepared:
     def check_tasks(self, tasks: Tasks) -> None:
         if type(self.environment)._check_task is EnvironmentCore._check_task:
             return
-        for index, row in enumerate(tasks.rows() if isinstance(tasks, TaskFile) else [NO_ROW]):
+        for index, row in enumerate([NO_ROW] if type(tasks) is Tasks else tasks.rows()):
             try:
                 self.environment._check_task(task := json.loads(row))
             except ConfigError as error:
@@ -114,14 +120,16 @@ class Prepared:
                 await grader.preflight()
 
 
-async def prepare(config: RunConfig) -> Prepared:
+async def prepare(config: RunConfig, has_graders: bool | None = None) -> Prepared:
     base = config._base
     config._for_the_record()  # so that secrets written into the config are known before anything can fail
     make_importable(Path.cwd())
     make_importable(base)
+    make_importable(config.environment._base or base)
     environment, policy_recipe = config.environment.recipe(ENVIRONMENTS, base), config.policy.recipe(POLICIES, base)
     policy = make_policy(policy_recipe, config.policy.options.inline)
-    graders = _grader_recipes(config)
+    graders = grader_recipes(config)
+    has_graders = bool(graders) if has_graders is None else has_graders
     loaded = [Grader(grader) for grader in graders]
     for path in map(config._locate, config.resources.files):
         if not path.exists():
@@ -129,7 +137,7 @@ async def prepare(config: RunConfig) -> Prepared:
     if config.limits.total_cost is not None and not policy.has_prices:
         raise ConfigError("limits.total_cost needs policy.prices, such as {input: 0.15, output: 0.6}")
 
-    run = RunContext(base, bool(graders))
+    run = RunContext(base, has_graders)
     async with run.closing:
         run.closing.callback(current_run.reset, current_run.set(run))
         traits, description, built = await _examine(environment, config)
@@ -140,7 +148,7 @@ async def prepare(config: RunConfig) -> Prepared:
     graders = tuple(replace(grader, recipe=grader.recipe.pinned()) for grader in graders)
     inline = config.policy.options.inline
     blueprint = Blueprint(
-        config.seed, config.limits, environment.pinned(), traits, policy_recipe.pinned(), inline, graders
+        config.seed, config.limits, environment.pinned(), traits, policy_recipe.pinned(), inline, graders, has_graders
     )
     names = variables.names_in([recipe.arguments for recipe in blueprint.recipes]) | set(policy.variables)
     names.update(name for grader in loaded if grader.built_in for name in grader.built_in.variables)
@@ -157,7 +165,7 @@ def _require_out_of_reach(config: RunConfig, environment: EnvironmentCore) -> No
         require_hidden(config._file, "the config", environment)
 
 
-def _grader_recipes(config: RunConfig) -> tuple[GraderRecipe, ...]:
+def grader_recipes(config: RunConfig) -> tuple[GraderRecipe, ...]:
     graders: dict[str, GraderRecipe] = {}
     for grader in config.graders:
         name = grader.name or name_of(grader.type).rpartition(":")[2]
@@ -204,6 +212,7 @@ async def _examine(recipe: Recipe, config: RunConfig) -> tuple[Traits, Descripti
         bool(built.reusable if options.reusable is None else options.reusable),
         built._may_use_global_random,
         {"observation": layout_of(description.observation_space), "action": layout_of(description.action_space)},
+        to_plain(description),
     )
     return traits, description, built
 

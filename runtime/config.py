@@ -50,6 +50,8 @@ class Component(BaseModel):
 
     type: Any
     options: Options = Options()
+    _base: Path | None = PrivateAttr(default=None)
+    """Where its paths start, if it came from another config than the rest."""
 
     @model_validator(mode="before")
     @classmethod
@@ -64,7 +66,7 @@ class Component(BaseModel):
         return value
 
     def recipe(self, registry: Registry, base: Path) -> Recipe:
-        return Recipe(registry.target(variables.resolve(self.type)), dict(self.model_extra or {}), base)
+        return Recipe(registry.target(variables.resolve(self.type)), dict(self.model_extra or {}), self._base or base)
 
 
 class GraderComponent(Component):
@@ -126,8 +128,8 @@ class RunConfig(Section):
     graders: list[GraderComponent] = Field(default_factory=list)
     limits: Limits = Limits()
     resources: Resources = Resources()
-    output: Path | str
-    """Text only for a bucket's URL."""
+    output: Path | str | None = None
+    """Text only for a bucket's URL. Only a Collector can do without one."""
 
     _base: Path = PrivateAttr(default_factory=Path.cwd)
     _file: Path | None = PrivateAttr(default=None)
@@ -157,6 +159,8 @@ class RunConfig(Section):
     @field_validator("output", mode="before")
     @classmethod
     def _folder_or_url(cls, value: Any) -> Any:
+        if value is None:
+            return None
         if not isinstance(value, str | Path) or value == "":
             raise ValueError(f"should be a folder, or an s3:// or gs:// URL, not {value!r:.80}")
         if isinstance(value, Path) and str(value).startswith(("s3:/", "gs:/")):
@@ -177,6 +181,7 @@ class RunConfig(Section):
 
     @property
     def _destination(self) -> Path | str:
+        assert self.output is not None
         return self._locate(self.output) if isinstance(self.output, Path) else self.output
 
     def _for_the_record(self) -> dict[str, Any]:

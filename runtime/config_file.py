@@ -35,13 +35,22 @@ _Loader.add_implicit_resolver(
 )
 
 
-def load_config(source: ConfigSource, overrides: Iterable[str] = (), output: str | None = None) -> RunConfig:
+def load_config(
+    source: ConfigSource, overrides: Iterable[str] = (), output: str | None = None, *, needs_output: bool = True
+) -> RunConfig:
+    config = _load(source, overrides, output)
+    if needs_output and config.output is None:
+        raise ConfigError(f'{f"{source}: " if config._file else ""}the key "output" is missing')
+    return config
+
+
+def _load(source: ConfigSource, overrides: Iterable[str], output: str | None) -> RunConfig:
     if isinstance(source, RunConfig):
         return source
     if isinstance(source, Mapping):
         return validate(RunConfig, dict(source))
     path = Path(source).expanduser()
-    values = apply_overrides(_read(path), overrides)
+    values = apply_overrides(read_config(path), overrides)
     if output is not None:
         values["output"] = output if "://" in output or not output else str(Path(output).expanduser().absolute())
     try:
@@ -52,7 +61,7 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = (), output: str
     return config
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
     with open_text(path) as file:
         text = require_decoded(file.read(), path)
     parsers = {".yaml": _parse_yaml, ".yml": _parse_yaml, ".toml": tomllib.loads, ".json": parse_json}

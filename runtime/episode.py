@@ -32,7 +32,7 @@ async def play(
     clock.deadline = started + rules.episode_timeout
     observation = await environment.reset(seed=trace.env_seed, task=tasks[0])
     _keep(observation, trace, rules.codecs)
-    description = await environment.describe()
+    trace.description = description = await environment.describe()
     clock.enter("policy")
     trace.env_seconds = clock.since - started
 

@@ -41,12 +41,33 @@ def new_manifest(config: RunConfig, prepared: Prepared, tasks: Tasks) -> dict[st
             "tasks_digest": tasks.digest(tasks.count),
         },
         "config": record,
+        "config_folder": str(config._base),
         "spaces": prepared.blueprint.traits.spaces,
+        "description": json.loads(to_json(prepared.blueprint.traits.description, set(), lenient=True)),
+        "played_with_graders": prepared.blueprint.has_graders,
+        "is_collected": False,
         "identity": _identity(config, record, prepared),
         "versions": _versions(),
         "sources": sources.digests(prepared.blueprint.recipes, config._base),
         "source_edits": [],
         "usage": None,
+    }
+
+
+def collected_manifest(config: RunConfig, prepared: Prepared, tasks: Tasks) -> dict[str, Any]:
+    """A collector's policy and tasks change as it goes, so they are no part of what it is."""
+    manifest = new_manifest(config, prepared, tasks)
+    identity = {key: value for key, value in manifest["identity"].items() if not key.startswith("policy.")}
+    return manifest | {"is_collected": True, "identity": identity}
+
+
+def rescored_manifest(source: dict[str, Any], config: RunConfig, prepared: Prepared) -> dict[str, Any]:
+    own = new_manifest(config, prepared, Tasks(1))
+    identity = {key: value for key, value in own["identity"].items() if key.startswith(("graders.", "seed"))}
+    return source | {
+        **{key: own[key] for key in ("run_id", "state", "stopped", "created_at", "sources", "source_edits", "usage")},
+        "config": source["config"] | {"graders": own["config"]["graders"]},
+        "identity": {"rescored_from": source["run_id"], **identity},
     }
 
 
@@ -99,17 +120,22 @@ def resumed_manifest(folder: RunFolder, fresh: dict[str, Any], tasks: Tasks) -> 
     edits = list(earlier["source_edits"])
     if edited := [name for name, digest in earlier["sources"].items() if fresh["sources"].get(name, digest) != digest]:
         edits += [{"at": fresh["created_at"], "files": edited}] if has_content else []
-    return fresh | {key: earlier[key] for key in ("run_id", "created_at", "usage")} | {"source_edits": edits}
+    kept = ["run_id", "created_at", "usage", *["description"] * bool(has_content)]  # rows refer to the description
+    return fresh | {key: earlier[key] for key in kept} | {"source_edits": edits}
 
 
 def _difference(earlier: dict[str, Any], current: dict[str, Any], tasks: Tasks) -> str | None:
     before, after = earlier["identity"], current["identity"]
-    for key in before | after:
+    if earlier["is_collected"] != current["is_collected"]:
+        return f"it was {'' if earlier['is_collected'] else 'not '}written by a Collector"
+    for key in sorted(before | after, key=lambda key: key != "rescored_from"):
         was, now = (json.dumps(side[key]) if key in side else "not set" for side in (before, after))
         if was != now:
             return f"{key} was {was:.100}, and is now {now:.100}"
     if earlier["spaces"] != current["spaces"]:
         return "the environment's spaces have changed"
+    if current["is_collected"] or "rescored_from" in after:
+        return None
     for key in ("tasks", "group_size"):
         if current["plan"][key] < earlier["plan"][key]:
             return f"{key} was {earlier['plan'][key]}, and can be raised but not lowered to {current['plan'][key]}"

@@ -1,5 +1,6 @@
-"""An episode as users see it."""
+"""Episodes and groups as users see them."""
 
+import statistics
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -41,6 +42,7 @@ class Rollout:
     scores: dict[str, Any] = field(default_factory=dict)
     messages: list[dict[str, Any]] | None = None
     tools: list[dict[str, Any]] | None = None
+    description: dict[str, Any] | None = None
     calls: list[dict[str, Any]] = field(default_factory=list)
     environment: str
     round: int = 0
@@ -81,3 +83,22 @@ class Rollout:
             f"Rollout(environment={self.environment!r}, task_id={self.task_id!r}, sample={self.sample}, "
             f"steps={self.steps}, total_reward={self.total_reward}, stop_reason={self.stop_reason!r})"
         )
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """The samples of one task in one round."""
+
+    task: dict[str, Any]
+    round: int
+    task_index: int
+    episodes: list[Rollout]
+    advantages: list[float | None]
+    """Each episode's total reward less the mean of the graded ones. None for one that is ungraded."""
+
+    @classmethod
+    def of(cls, episodes: list[Rollout]) -> "Group":
+        rewards, first = [episode.total_reward for episode in episodes], episodes[0]
+        mean = statistics.fmean([reward for reward in rewards if reward is not None] or [0])
+        advantages = [None if reward is None else reward - mean for reward in rewards]
+        return cls(first.task, first.round, first.task_index, episodes, advantages)

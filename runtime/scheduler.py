@@ -110,8 +110,11 @@ class Scheduler:
 
     def grow(self, slots: list[int]) -> None:
         """Take on more workers, and share the slots out anew."""
-        if len(slots) > len(self._slots):
-            self._slots = list(slots)
+        self._slots = list(slots)
+
+    def wake(self) -> None:
+        """The backlog has more."""
+        self._changed.set()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -221,7 +224,7 @@ class Scheduler:
             self._changed.set()
         seat.is_retiring |= report.wants_replacing
         await self._receiver.receive(report)
-        if not backlog.unfinished:
+        if not (backlog.unfinished or backlog.is_open):
             self.stop(None)
         elif report.stop:
             self.stop(report.stop, _GRACE)  # calls in flight are already paid for

@@ -30,7 +30,7 @@ from rollmill.runtime.trace import Failure, Trace
 _LONGEST_ERROR, _LONGEST_TRACEBACK = 2_000, 20_000
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Workshop:
     """What the slots of one worker share."""
 
@@ -66,8 +66,11 @@ class Slot:
         # One lane for all of an episode's code: a grader may be handed the environment's thread-bound handles.
         self._lane = Lane()
         self._environment_host = Host(self._lane, inline=self._workshop.blueprint.traits.inline)
-        self._policy_host = Host(self._lane)
-        self._player = self._workshop.policy.player(self._policy_host)
+        self._take_up_policy()
+
+    def _take_up_policy(self) -> None:
+        self.policy, self._policy_host = self._workshop.policy, Host(self._lane)
+        self._player = self.policy.player(self._policy_host)
 
     async def run(self, job: Job) -> Trace | Failure:
         """One attempt. Raises only StopRun, and the worker's own cancellation."""
@@ -80,12 +83,10 @@ class Slot:
         result: Trace | Failure = trace
         is_clean = False
         try:
-            self._open_streams(trace)
-            if self._environment is None:
-                settings = copy.deepcopy(workshop.settings)
-                self._environment = await HostedEnvironment.build(workshop.factory, settings, self._environment_host)
-                self._open_streams(trace)  # what a constructor draws must not shift the episode's numbers
-            await play(self._environment, self._player, tasks, trace, workshop.rules, clock)
+            if self.policy is not workshop.policy:
+                self._take_up_policy()
+            trace.policy_version = self.policy.version
+            await self._play(trace, tasks, clock)
             if clock.overdue:  # its code swallowed the cancellation, and what it returned then is no result
                 raise asyncio.CancelledError
             is_clean = trace.bonus is not None
@@ -102,10 +103,21 @@ class Slot:
             self.clock = self.job = None
         return result
 
+    async def _play(self, trace: Trace, tasks: tuple[Task, Task], clock: Clock) -> None:
+        await play(await self._built(trace), self._player, tasks, trace, self._workshop.rules, clock)
+
+    async def _built(self, trace: Trace) -> HostedEnvironment:
+        self._open_streams(trace)
+        if self._environment is None:
+            settings = copy.deepcopy(self._workshop.settings)
+            self._environment = await HostedEnvironment.build(self._workshop.factory, settings, self._environment_host)
+            self._open_streams(trace)  # what a constructor draws must not shift the episode's numbers
+        return self._environment
+
     def _open_streams(self, trace: Trace) -> None:
         if self._workshop.blueprint.traits.may_use_global_random:
             self._environment_host.stream = RandomStream((trace.env_seed or 0) % 2**32)
-        if self._workshop.policy.may_use_global_random:
+        if self.policy.may_use_global_random:
             self._policy_host.stream = RandomStream(trace.policy_seed)
 
     def _close_streams(self, trace: Trace) -> None:
@@ -134,15 +146,14 @@ class Slot:
 
     async def _grade(self, trace: Trace, clock: Clock) -> bool:
         """Returns whether the environment is still fit for use."""
-        assert self._environment
-        workshop, bonus = self._workshop, 0.0
+        workshop, bonus, live = self._workshop, 0.0, self._environment and self._environment.environment
         for grader in workshop.graders:
             clock.enter("grade")
             host = Host(self._lane, inline=grader.inline)
             host.stream = RandomStream(trace.policy_seed ^ 2**31)
             episode = trace.to_rollout(workshop.rules.codecs, workshop.blueprint.traits.name)
             try:
-                trace.scores[grader.name] = score = await grader.score(host, episode, self._environment.environment)
+                trace.scores[grader.name] = score = await grader.score(host, episode, live)
                 bonus += grader.weight * score
             except StopRun:
                 raise

@@ -45,6 +45,9 @@ class Onlooker:
     def show(self, summary: RunSummary) -> None:
         pass
 
+    def count(self, done: int, planned: int) -> None:
+        """In place of `show`, for work that writes no dataset."""
+
     def warn(self, log_line: str) -> None:
         pass
 

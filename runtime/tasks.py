@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ import numpy as np
 
 from rollmill.environments.errors import ConfigError
 from rollmill.environments.values import Task
+from rollmill.runtime.config import RunConfig
+from rollmill.runtime.dataset.strings import Unstorable, to_json
 from rollmill.runtime.text_files import open_text, parse_json, require_decoded
 
 NO_ROW = "{}"
@@ -55,8 +57,14 @@ class TaskFile(Tasks):
             raise
 
     def rows(self) -> Iterator[str]:
-        self._copy.seek(0)
-        return (line[:-1].decode() for line in self._copy)
+        """Each call keeps its own place in the file."""
+        offset = 0
+        while True:
+            self._copy.seek(offset)
+            if not (lines := self._copy.readlines(2**16)):
+                return
+            offset = self._copy.tell()
+            yield from (line[:-1].decode() for line in lines)
 
     def digest(self, count: int) -> str:
         digest = hashlib.sha256()
@@ -66,6 +74,29 @@ class TaskFile(Tasks):
 
     def close(self) -> None:
         self._copy.close()
+
+
+class GivenTasks(Tasks):
+    """Rows from the calling program."""
+
+    def __init__(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        self._rows = []
+        for index, row in enumerate(rows):
+            try:
+                if not isinstance(row, Mapping):
+                    raise TypeError(f"a task must be a dict, not {type(row).__name__}")
+                plain = json.loads(to_json(row, set()))
+                self._rows.append(json.dumps(_checked(plain), ensure_ascii=False))
+            except (TypeError, ValueError, Unstorable) as error:
+                raise ConfigError(f"task {index}: {error}") from None
+        super().__init__(len(self._rows))
+
+    def rows(self) -> Iterator[str]:
+        return iter(self._rows)
+
+
+def open_tasks(config: RunConfig) -> Tasks:
+    return Tasks(config.tasks) if isinstance(config.tasks, int) else TaskFile(config._locate(config.tasks))
 
 
 def task_id(task: Task, index: int) -> str:

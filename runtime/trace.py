@@ -8,19 +8,24 @@ import time
 from datetime import UTC, datetime
 from typing import Any
 
-from rollmill.environments.values import Observation
-from rollmill.policies.transcript import Transcript
+from rollmill.environments.values import Description, Observation
+from rollmill.policies.transcript import Call, Transcript
 from rollmill.runtime.dataset.codecs import Codecs
 from rollmill.runtime.dataset.strings import Unstorable
 from rollmill.runtime.plan import Job
 from rollmill.runtime.rollouts import Rollout
+
+_AS_THEY_ARE = (
+    *("rewards", "terminated", "truncated", "stop_reason", "stop_detail", "description", "policy_version", "attempts"),
+    *("duration", "policy_seconds", "env_seconds"),
+)
 
 
 class Trace:
     __slots__ = (
         *("job", "task_id", "env_seed", "policy_seed", "observations", "actions", "rewards", "infos", "images"),
         *("flags", "terminated", "truncated", "stop_reason", "stop_detail", "transcript", "scores", "bonus"),
-        *("started_at", "duration", "policy_seconds", "env_seconds"),
+        *("started_at", "duration", "policy_seconds", "env_seconds", "description", "policy_version", "attempts"),
     )
 
     def __init__(self, job: Job, task_id: str, env_seed: int | None, policy_seed: int) -> None:
@@ -38,8 +43,27 @@ class Trace:
         self.scores: dict[str, Any] = {}
         self.bonus: float | None = 0.0
         """The graders' weighted scores; None if the episode is ungraded."""
+        self.description: Description | dict[str, Any] | None = None
+        self.policy_version, self.attempts = 0, job.attempt
         self.started_at = time.time()
         self.duration = self.policy_seconds = self.env_seconds = 0.0
+
+    @classmethod
+    def from_rollout(cls, episode: Rollout, job: Job, codecs: Codecs) -> "Trace":
+        """As it was before it was graded."""
+        trace = cls(job, episode.task_id, episode.env_seed, episode.policy_seed)
+        for name in _AS_THEY_ARE:
+            setattr(trace, name, getattr(episode, name))
+        trace.observations = [codecs.observations.freeze(value, set()) for value in episode.observations]
+        trace.actions = [codecs.actions.freeze(value, set()) for value in episode.actions]
+        trace.infos = {at: codecs.infos.freeze(info, set()) for at, info in enumerate(episode.infos) if info}
+        trace.images = {at: image for at, image in enumerate(episode.images) if image is not None}
+        trace.flags, trace.started_at = set(episode.flags), episode.started_at.timestamp()
+        if episode.messages is not None:
+            trace.transcript = Transcript(episode.messages, episode.tools, [Call(**call) for call in episode.calls])
+        if episode.stop_reason == "episode_timeout" or (episode.total_reward is None and not episode.scores):
+            trace.bonus = None
+        return trace
 
     def attach(self, observation: Observation, codecs: Codecs) -> None:
         """Keep the metadata and the image of the latest observation."""
@@ -88,7 +112,8 @@ class Trace:
             task=json.loads(self.job.task),
             env_seed=self.env_seed,
             policy_seed=self.policy_seed,
-            attempts=self.job.attempt,
+            policy_version=self.policy_version,
+            attempts=self.attempts,
             started_at=datetime.fromtimestamp(self.started_at, UTC),
             duration=self.duration,
             policy_seconds=self.policy_seconds,

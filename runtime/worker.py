@@ -10,8 +10,9 @@ from time import perf_counter
 
 from rollmill.environments import logs
 from rollmill.environments.errors import RollmillError, explain
+from rollmill.environments.loading import Recipe
 from rollmill.environments.runs import RunContext, current_run
-from rollmill.environments.secrets import redact
+from rollmill.environments.secrets import mask_settings, redact
 from rollmill.policies.clock import Clock
 from rollmill.policies.ledger import Meter, StopRun, Usage
 from rollmill.policies.registry import make_policy
@@ -21,6 +22,7 @@ from rollmill.runtime.dataset.rows import RowEncoder
 from rollmill.runtime.episode import Rules
 from rollmill.runtime.grading.grader import Grader
 from rollmill.runtime.plan import Job, Key
+from rollmill.runtime.replay import ReplaySlot
 from rollmill.runtime.slot import Slot, Workshop
 from rollmill.runtime.trace import Failure, Trace
 
@@ -53,7 +55,7 @@ class Worker:
     def __init__(self, blueprint: Blueprint, slots: int, run_id: str, name: str, meter: Meter | None = None) -> None:
         self._log_lines: deque[str] = deque(maxlen=_MOST_LOG_LINES)
         self._destination = logs.Destination(self._log_lines.append, {"run": run_id, "actor": name})
-        self._run = RunContext(blueprint.environment.base, bool(blueprint.graders))
+        self._run = RunContext(blueprint.environment.base, blueprint.has_graders)
         self._enter_context()
         blueprint.remember_secrets()
         limits, codecs = blueprint.limits, Codecs.for_spaces(blueprint.traits.spaces)
@@ -68,7 +70,8 @@ class Worker:
             [Grader(grader) for grader in blueprint.graders],
             Rules(codecs, limits.max_steps, limits.episode_timeout, limits.token_limit, max(0.0005, 0.01 / slots)),
         )
-        self._encoder = RowEncoder(codecs, blueprint.traits.name)
+        self._encoder = RowEncoder(codecs, blueprint.traits.name, blueprint.traits.description)
+        self._new_slot, self._meter, self._policies = ReplaySlot if blueprint.replays else Slot, meter, [policy]
         self._encoder.encode([])  # Arrow's first use is slow, and no episode should be timed across it
         self._name, self._capacity = name, slots
         self._queue: deque[Job] = deque()
@@ -79,6 +82,7 @@ class Worker:
         self._low_water = 0
         self._report_is_due = asyncio.Event()
         self._watchdog: asyncio.Task[None] | None = None
+        self._usage = Usage()
         self._stop: str | None = None
         self._broken: str | None = None
         self._wants_replacing = False
@@ -91,6 +95,21 @@ class Worker:
         """Each call from outside arrives in a context of its own."""
         logs.destination.set(self._destination)
         current_run.set(self._run)
+
+    async def set_policy(self, recipe: Recipe | None, inline: bool | None, version: int) -> None:
+        """Episodes in flight keep the policy that they began with."""
+        self._enter_context()
+        if recipe:
+            mask_settings(dict(recipe.arguments))
+            self._policies.append(policy := make_policy(recipe, inline))
+            policy.join_run(self._meter)
+            self._workshop.policy = policy
+        self._workshop.policy.version = version
+        in_use = {self._workshop.policy, *(slot.policy for slot in self._busy)}
+        for retired in [policy for policy in self._policies if policy not in in_use]:
+            self._policies.remove(retired)
+            self._usage.add(retired.take_usage() or Usage())
+            await retired.close()
 
     def work_of(self, task: object) -> tuple[Job | None, Clock | None]:
         """What a task of the event loop is playing. May be called from another thread."""
@@ -105,7 +124,7 @@ class Worker:
         starting = max(0, min(len(self._queue), slots - len(self._busy)))
         self._low_water = (len(self._queue) - starting) // 2
         for _ in range(starting):
-            slot = self._idle.pop() if self._idle else Slot(self._workshop)
+            slot = self._idle.pop() if self._idle else self._new_slot(self._workshop)
             self._busy[slot] = asyncio.create_task(self._keep_busy(slot))
         if len(self._queue) - starting > self._low_water:
             self._report_is_due.clear()
@@ -132,7 +151,8 @@ class Worker:
             await asyncio.wait(closing, timeout=_CLOSE_TIMEOUT)
         if self._watchdog:
             self._watchdog.cancel()
-        self._run.closing.push_async_callback(self._workshop.policy.close)
+        for policy in self._policies:
+            self._run.closing.push_async_callback(policy.close)
         for grader in self._workshop.graders:
             if grader.built_in:
                 self._run.closing.push_async_callback(grader.built_in.close)
@@ -188,7 +208,10 @@ class Worker:
         self._failures = []
         self._report_is_due.clear()
         self._encode(traces, report)
-        report.usage = self._workshop.policy.take_usage()
+        for usage in filter(None, (policy.take_usage() for policy in self._policies)):
+            self._usage.add(usage)
+        if self._usage.calls:
+            report.usage, self._usage = self._usage, Usage()
         report.log_lines = [self._log_lines.popleft() for _ in range(len(self._log_lines))]
         return report
 

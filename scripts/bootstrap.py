@@ -1,6 +1,6 @@
 """Makes .venv in the checkout and installs rollmill into it, unless that is up to date. Needs only Python 3.11+.
 
-Usage: python3 scripts/bootstrap.py [--dev]
+Usage: python3 scripts/bootstrap.py [--dev | --training]
 """
 
 import hashlib
@@ -9,7 +9,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-VENV = ROOT / ".venv"
+IS_FOR_TRAINING = "--training" in sys.argv  # PyTorch and TRL get an environment of their own
+VENV = ROOT / (".venv-training" if IS_FOR_TRAINING else ".venv")
 LAYERS = ("app", "actors", "runtime", "policies", "environments")
 
 
@@ -23,7 +24,7 @@ def fingerprint() -> str:
 def main() -> None:
     if sys.version_info < (3, 11):  # noqa: UP036 - this script is what an older Python meets first
         sys.exit(f"rollmill needs Python 3.11 or newer, and this is {sys.version.split()[0]}. Set PYTHON to another.")
-    extras = "[dev]" if "--dev" in sys.argv else ""
+    extras = "[dev,trl]" if IS_FOR_TRAINING else "[dev]" if "--dev" in sys.argv else ""
     stamp, wanted = VENV / "rollmill.stamp", fingerprint()
     is_linked = any(ROOT.glob("build/__editable__*"))
     if is_linked and stamp.exists() and stamp.read_text() in (wanted + extras, wanted + "[dev]"):
@@ -34,6 +35,7 @@ def main() -> None:
     pip = [str(VENV / "bin" / "python"), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
     # The pins are those that CI tests, on Python 3.11. A newer Python may have no wheels for them.
     pins = ["--constraint", "constraints.txt"] if sys.version_info < (3, 14) else []
+    pins = ["torch==2.13.0"] if IS_FOR_TRAINING else pins
     editable = ["--config-settings", "editable_mode=strict", "--editable", f".{extras}"]
     if subprocess.run([*pip, *pins, *editable], cwd=ROOT, stdout=sys.stderr).returncode:
         sys.exit("The install failed; pip's message is above.")

@@ -51,10 +51,10 @@ def set_up() -> None:
         convert_model()
 
 
-def command(port: int, slots: int = 4, context: int = 4096) -> list[str]:
+def command(port: int, slots: int = 4, context: int = 4096, weights: Path = WEIGHTS) -> list[str]:
     return [
         str(LLAMA / "bin" / "llama-server"),
-        *("--model", str(WEIGHTS), "--alias", "smol", "--host", "127.0.0.1", "--port", str(port)),
+        *("--model", str(weights), "--alias", "smol", "--host", "127.0.0.1", "--port", str(port)),
         *("--parallel", str(slots), "--ctx-size", str(slots * context), "--flash-attn", "off"),
         # The model's own template leaves tools out of the prompt.
         *("--jinja", "--chat-template-file", str(HERE / "chat_template.jinja")),

@@ -30,8 +30,8 @@ def call_seed(policy_seed: int, number: int) -> int:
 class LLMPlayer(Player):
     transcript: Transcript
 
-    def __init__(self, model: Model, settings: PlaySettings) -> None:
-        self._model, self._settings = model, settings
+    def __init__(self, model: Model, settings: PlaySettings, version: Callable[[], int] = int) -> None:
+        self._model, self._settings, self._version = model, settings, version
 
     async def begin(self, briefing: Briefing) -> None:
         self.start(briefing)
@@ -160,6 +160,7 @@ class LLMPlayer(Player):
             self._route,
             briefing.clock,
         )
+        call = Call(head, start, len(messages), first_step=self._steps, policy_version=self._version())
         reply = await self._model(request)
         self._tokens_used += sum(tokens_of(request, reply))
         if "unparsed_by_server" in reply.flags:
@@ -169,7 +170,7 @@ class LLMPlayer(Player):
         if any(move.problem for move in moves):
             reply.flags.add("malformed_reply")
         self._moves.extend(moves)
-        calls.append(self._record(reply, Call(head, start, len(messages), first_step=self._steps)))
+        calls.append(self._record(reply, call))
         messages.append(reply.message)
 
     def _record(self, reply: Reply, call: Call) -> Call:

@@ -27,7 +27,7 @@ class LLMPolicy(Policy):
         self.has_prices = self.settings.prices is not None
 
     def player(self, host: Host) -> Player:
-        return LLMPlayer(self._caller.complete, self.settings)
+        return LLMPlayer(self._caller.complete, self.settings, lambda: self.version)
 
     def suits(self, environment: Description) -> None:
         self._caller.require_key()

@@ -43,3 +43,29 @@ def _bound(array: Any) -> Any:
     is_uniform = (array == array.flat[0]).all()
     values = [v if math.isfinite(v) else str(v) for v in array.ravel()[: 1 if is_uniform else None].tolist()]
     return values[0] if is_uniform else values
+
+
+def space_of(layout: Layout) -> Any:
+    """The space again. For one of a kind that is stored as tagged JSON, it is only a placeholder."""
+    from gymnasium import spaces
+
+    def array(name: str) -> Any:
+        values = [float(value) if isinstance(value, str) else value for value in np.ravel([layout[name]]).tolist()]
+        return np.resize(np.array(values, layout["dtype"]), layout["shape"])
+
+    match layout["type"]:
+        case "Discrete":
+            return spaces.Discrete(layout["n"], start=layout["start"])
+        case "Text":
+            return spaces.Text(layout["max_length"], min_length=layout["min_length"], charset=layout["charset"])
+        case "Tuple":
+            return spaces.Tuple(map(space_of, layout["spaces"]))
+        case "Dict":
+            return spaces.Dict([(key, space_of(inner)) for key, inner in layout["spaces"].items()])
+        case "Box":
+            return spaces.Box(array("low"), array("high"), tuple(layout["shape"]), np.dtype(layout["dtype"]).type)
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(array("nvec"), layout["dtype"], start=array("start"))
+        case "MultiBinary":
+            return spaces.MultiBinary(layout["shape"][0] if len(layout["shape"]) == 1 else layout["shape"])
+    return spaces.Space()

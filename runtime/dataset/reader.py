@@ -1,8 +1,9 @@
-"""Reads a run back as `Rollout` objects. Nothing that the run names is imported or unpickled."""
+"""Reads a run back. Nothing that the run names is imported or unpickled."""
 
 import itertools
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,44 +14,88 @@ from rollmill.environments.errors import ConfigError
 from rollmill.runtime.dataset.bucket import open_folder
 from rollmill.runtime.dataset.codecs import Codec, Codecs
 from rollmill.runtime.dataset.folder import Shard
+from rollmill.runtime.dataset.schema import episode_schema
 from rollmill.runtime.rollouts import Rollout
 
 _ENCODED = ("observations", "observation_kinds", "actions", "action_kinds")
 
 
 class DamagedShard(ConfigError):
-    pass
+    advice = "To read the rest, pass --skip-damaged, or skip_damaged=True in Python."
 
 
-def load(run: str | os.PathLike[str]) -> Iterator[Rollout]:
-    """The run's episodes, streamed in the order in which they were written."""
-    folder = open_folder(run)
-    codecs = Codecs.for_spaces(folder.manifest()["spaces"])
-    batches = (batch for shard in folder.shards() for batch in read_batches(shard))
-    return (episode for batch in batches for episode in _episodes(batch, codecs))
+def load(run: str | os.PathLike[str], *, skip_damaged: bool = False) -> Iterator[Rollout]:
+    """The run's episodes, streamed in the order in which they were written. A skipped shard gives a warning."""
+    stored = StoredRun(run, skip_damaged)
+    for damage in stored.skipped:
+        warnings.warn(damage, stacklevel=2)
+    return stored.episodes()
 
 
-def read_batches(shard: Shard, columns: list[str] | None = None) -> Iterator[Any]:
+class StoredRun:
+    """The shards that a run had when this was made, or last looked."""
+
+    def __init__(self, location: str | os.PathLike[str], skip_damaged: bool = False) -> None:
+        self.folder, self._skip_damaged = open_folder(location), skip_damaged
+        self._verdicts: dict[str, str | None] = {}
+        self.look()
+        self.codecs = Codecs.for_spaces(self.manifest["spaces"])
+        self.schema = episode_schema(self.codecs)
+
+    def look(self) -> None:
+        self.manifest = self.folder.manifest()
+        self.shards = {kind: list(filter(self._is_usable, self.folder.shards(kind))) for kind in ("data", "errors")}
+
+    def _is_usable(self, shard: Shard) -> bool:
+        if self._skip_damaged and shard.path not in self._verdicts:  # beforehand, so that none is read in part
+            try:
+                for _ in read_batches(shard):
+                    pass
+                self._verdicts[shard.path] = None
+            except DamagedShard as error:
+                self._verdicts[shard.path] = str(error)
+        return self._verdicts.get(shard.path) is None
+
+    @property
+    def skipped(self) -> list[str]:
+        return list(filter(None, self._verdicts.values()))
+
+    def batches(self, columns: list[str] | None = None, kind: str = "data") -> Iterator[Any]:
+        for shard in self.shards[kind]:
+            try:
+                yield from read_batches(shard, columns)
+            except DamagedShard as error:
+                raise DamagedShard(f"{str(error).rstrip('. ')}. {error.advice}") from None
+
+    def episodes(self) -> Iterator[Rollout]:
+        return (episode for batch in self.batches() for episode in episodes_in(batch, self.codecs))
+
+
+def read_batches(shard: Shard, columns: list[str] | None = None, only_row: int | None = None) -> Iterator[Any]:
     try:
         with shard.open() as raw, pq.ParquetFile(raw, page_checksum_verification=True) as file:
+            names = set(file.schema_arrow.names)
+            if missing := {name.partition(".")[0] for name in columns or ("task_index", "actions")} - names:
+                raise DamagedShard(f"{shard} is damaged: it has no column {min(missing)}")
             for group in range(file.num_row_groups):
-                yield from file.read_row_group(group, columns).to_batches(max_chunksize=65536 if columns else 1024)
+                size = file.metadata.row_group(group).num_rows
+                if only_row is None:
+                    yield from file.read_row_group(group, columns).to_batches(max_chunksize=65536 if columns else 1024)
+                elif (only_row := only_row - size) < 0:
+                    yield from file.read_row_group(group, columns).slice(only_row + size, 1).to_batches()
+                    return
     except (pa.ArrowException, OSError) as error:
-        raise unreadable(shard, error) from None
+        if getattr(error, "errno", None) or "AWS Error" in str(error) or "google::cloud" in str(error):
+            raise ConfigError(f"{shard} cannot be read: {error}") from None
+        raise DamagedShard(f"{shard} is damaged: {error}") from None
 
 
-def unreadable(shard: Shard, error: Exception) -> ConfigError:
-    if getattr(error, "errno", None) or "AWS Error" in str(error) or "google::cloud" in str(error):
-        return ConfigError(f"{shard} cannot be read: {error}")
-    return DamagedShard(f"{shard} is damaged: {error}")
-
-
-def _episodes(batch: Any, codecs: Codecs) -> Iterator[Rollout]:
+def episodes_in(batch: Any, codecs: Codecs) -> Iterator[Rollout]:
     rows = batch.drop_columns(list(_ENCODED)).to_pylist()
     observations = _values(batch, "observation", codecs.observations)
     actions = _values(batch, "action", codecs.actions)
     for row in rows:
-        for name in ("task", "scores", "messages", "tools"):
+        for name in ("task", "scores", "messages", "tools", "description"):
             row[name] = row[name] and json.loads(row[name])
         row["infos"] = [json.loads(info) if info else {} for info in row["infos"]]
         yield Rollout(

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from rollmill.environments.secrets import redact, scrub
 from rollmill.runtime.dataset.codecs import Codec, Codecs
+from rollmill.runtime.dataset.descriptions import to_plain
 from rollmill.runtime.dataset.schema import CALL, episode_schema, error_schema
 from rollmill.runtime.dataset.strings import to_json
 from rollmill.runtime.trace import Failure, Trace
@@ -17,7 +18,8 @@ _CALL_FIELDS = [field.name for field in CALL]
 
 
 class RowEncoder:
-    def __init__(self, codecs: Codecs, environment: str) -> None:
+    def __init__(self, codecs: Codecs, environment: str, description: dict[str, Any] | None = None) -> None:
+        self._usual, self._last_usual = description, None
         self._codecs, self._environment = codecs, scrub(environment, set())
         self.schema, self.error_schema = episode_schema(codecs), error_schema(codecs)
 
@@ -27,7 +29,7 @@ class RowEncoder:
             **_key_columns(traces),
             "task": [scrub(t.job.task, t.flags) for t in traces],
             "environment": [self._environment] * len(traces),
-            "policy_version": [0] * len(traces),
+            "policy_version": [t.policy_version for t in traces],
             "steps": [len(t.rewards) for t in traces],
             "terminated": [t.terminated for t in traces],
             "truncated": [t.truncated for t in traces],
@@ -42,15 +44,25 @@ class RowEncoder:
             "total_reward": [t.total_reward for t in traces],
             "messages": [t.transcript and to_json(t.transcript.messages, t.flags) for t in traces],
             "tools": [t.transcript and t.transcript.tools and to_json(t.transcript.tools, t.flags) for t in traces],
+            "description": [self._unless_usual(t) for t in traces],
             "calls": [_calls(t) if t.transcript else [] for t in traces],
             "flags": [sorted(t.flags) for t in traces],  # after the columns whose encoding can add to them
-            "attempts": [t.job.attempt for t in traces],
-            "started_at": [int(t.started_at * 1e6) for t in traces],
+            "attempts": [t.attempts for t in traces],
+            "started_at": [round(t.started_at * 1e6) for t in traces],
             "duration": [t.duration for t in traces],
             "policy_seconds": [t.policy_seconds for t in traces],
             "env_seconds": [t.env_seconds for t in traces],
         }
         return _batch(columns, self.schema)
+
+    def _unless_usual(self, trace: Trace) -> str | None:
+        given: Any = trace.description
+        if given is None or given is self._last_usual:
+            return None
+        if (plain := given if isinstance(given, dict) else to_plain(given)) != self._usual:
+            return to_json(plain, trace.flags, lenient=True)
+        self._last_usual = given
+        return None
 
     def encode_failures(self, failures: Sequence[Failure], traces: Sequence[Trace]) -> Any:
         """`traces` are empty ones, for the ids and seeds."""

@@ -57,6 +57,7 @@ def episode_schema(codecs: Codecs) -> Any:
             ("flags", _STRINGS),
             ("messages", pa.string()),
             ("tools", pa.string()),
+            ("description", pa.string()),
             ("calls", pa.list_(CALL)),
             ("attempts", pa.int32()),
             ("started_at", _TIME),

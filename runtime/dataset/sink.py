@@ -18,12 +18,12 @@ from rollmill.environments.logs import log
 from rollmill.environments.secrets import redact
 from rollmill.runtime.dataset.folder import RunFolder
 from rollmill.runtime.dataset.reader import read_batches
-from rollmill.runtime.plan import Plan
+from rollmill.runtime.plan import Written
 
 _SHARD_BYTES = 64 * 2**20  # in memory; at most twice this is held
 _ROW_GROUP_BYTES = 8 * 2**20
 _LOOSE_BATCHES = 256  # then they are joined: a batch of one row takes 20 kB, with its hundred buffers
-_COUNTED = ["task_index", "sample", "steps", "total_reward", "attempts", "flags", "stop_reason"]
+_COUNTED = ["round", "task_index", "sample", "steps", "total_reward", "attempts", "flags", "stop_reason"]
 
 
 @dataclass(slots=True)
@@ -50,21 +50,20 @@ class Totals:
         self.stop_reasons.update({n["values"]: n["counts"] for n in batch["stop_reason"].value_counts().to_pylist()})
 
 
-def count_written(folder: RunFolder, plan: Plan) -> Totals:
-    """Marks in the plan what the folder already holds."""
+def count_written(folder: RunFolder, written: Written) -> Totals:
+    """Marks what the folder already holds."""
     totals = Totals()
     for shard in folder.shards():
         for batch in read_batches(shard, _COUNTED):
-            indexes, samples = batch["task_index"].to_numpy(), batch["sample"].to_numpy()
-            if batch.num_rows and (indexes.max() >= plan.tasks.count or samples.max() >= plan.group_size):
+            if not written.fits(batch).all():
                 raise ConfigError(f"{shard} holds episodes that are not in this run's plan")
-            totals.add(batch.filter(plan.mark(indexes, samples)))
+            totals.add(batch.filter(written.mark(batch)))
     return totals
 
 
 class Sink:
-    def __init__(self, folder: RunFolder, plan: Plan, totals: Totals) -> None:
-        self._folder, self._plan = folder, plan
+    def __init__(self, folder: RunFolder, written: Written, totals: Totals) -> None:
+        self._folder, self._written = folder, written
         self.totals, self.saved = totals, copy.deepcopy(totals)
         """Of all that has come, and of what is known to be in the folder."""
         self.write_seconds: list[float] = []
@@ -77,7 +76,7 @@ class Sink:
         self._writing: asyncio.Task[None] | None = None
 
     async def add_episodes(self, batch: Any) -> None:
-        is_first = self._plan.mark(batch["task_index"].to_numpy(), batch["sample"].to_numpy())
+        is_first = self._written.mark(batch)
         if not is_first.all():
             batch = batch.filter(is_first)
         self.totals.add(batch)

@@ -62,7 +62,7 @@ class Grader:
         names = list(inspect.signature(code.grade if self._is_class else code).parameters)
         if len(names) < 2 + self._is_class:
             raise ConfigError(f'the grader "{self.name}" must take (episode, task)')
-        self._wants_environment = "environment" in names
+        self.wants_environment = "environment" in names
         self.inline = bool(getattr(code, "inline", False)) if plan.inline is None else plan.inline
         self.built_in: BuiltInGrader | None = None
         try:
@@ -82,7 +82,7 @@ class Grader:
 
     async def score(self, host: Host, episode: Rollout, environment: object) -> float:
         """Raises if it cannot grade."""
-        extra = {"environment": environment} if self._wants_environment else {}
+        extra = {"environment": environment} if self.wants_environment else {}
         if self._is_class:
             instance: Any = self.built_in or await host.call(self._code, **self._settings)
             value = await host.call(instance.grade, episode, episode.task, **extra)

@@ -3,7 +3,7 @@ import shutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollmill.runtime.dataset.audit import verify
+from rollmill.runtime.analysis.audit import verify
 from support.tools import CARTPOLE, cli, content
 
 

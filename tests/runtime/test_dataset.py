@@ -13,9 +13,10 @@ from gymnasium.utils.env_checker import data_equivalence
 
 import rollmill
 from rollmill import Action
+from rollmill.runtime.analysis.stats import stats
 from rollmill.runtime.dataset.folder import RunFolder
+from rollmill.runtime.dataset.reader import StoredRun
 from rollmill.runtime.dataset.sink import Sink, Totals
-from rollmill.runtime.dataset.stats import stats
 from rollmill.runtime.plan import Plan
 from rollmill.runtime.tasks import Tasks
 from support.strategies import plain
@@ -142,7 +143,7 @@ def test_what_cannot_be_graded_is_null_and_left_out_of_means(collect, tmp_path):
     assert (episodes[0].scores, episodes[0].rewards) == ({"grade_by_task": 0.5, "count": 20}, [1, 1])
     assert episodes[2].scores["grade_by_task.reason"] == "OSError: the checker was killed"
     assert math.isnan(episodes[4].rewards[0]) and episodes[4].flags == ["reward_not_finite"]
-    figures = stats(summary.output)
+    figures = stats(StoredRun(summary.output))
     assert (summary.mean_reward, summary.ungraded) == (figures["mean_reward"], figures["ungraded"]) == (23, 4)
 
 

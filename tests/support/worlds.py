@@ -136,6 +136,24 @@ class Scripted(rollmill.Environment):
                 print("printed by user code")
 
 
+class Lottery(rollmill.Environment):
+    """Say a word. The task lists the prize for each."""
+
+    inline = True
+    choices = ("a", "b")
+
+    def reset(self, *, task):
+        self.task = task
+        if "hint" in task:
+            self.instructions = task["hint"]
+        return Observation(task.get("says", "Choose."))
+
+    def step(self, action):
+        if self.task.get("broken"):
+            raise RuntimeError(f"broken {self.task['broken']}")
+        return Observation(f"You said {action}.", float(self.task.get("prizes", {}).get(action, 0)), done=True)
+
+
 class Sleeper(rollmill.AsyncEnvironment):
     async def reset(self, *, task):
         self.task = task

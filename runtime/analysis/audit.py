@@ -14,7 +14,7 @@ from rollmill.runtime.dataset.codecs import Codecs
 from rollmill.runtime.dataset.folder import Shard
 from rollmill.runtime.dataset.reader import DamagedShard, read_batches
 from rollmill.runtime.dataset.schema import episode_schema, error_schema
-from rollmill.runtime.plan import Plan
+from rollmill.runtime.plan import Plan, Written, keys_of
 from rollmill.runtime.tasks import Tasks
 
 _EXAMPLES = 5
@@ -55,12 +55,11 @@ def verify(run: str | os.PathLike[str]) -> Audit:
     folder = open_folder(run)
     shards = {kind: folder.shards(kind) for kind in ("data", "errors")}
     manifest = folder.manifest()
-    codecs, plan = (
-        Codecs.for_spaces(manifest["spaces"]),
-        Plan(Tasks(manifest["plan"]["tasks"]), manifest["plan"]["group_size"]),
-    )
+    codecs, counts = Codecs.for_spaces(manifest["spaces"]), manifest["plan"]
+    # A collector has no plan: it writes the groups that its trainer took.
+    plan = Written() if manifest["is_collected"] else Plan(Tasks(counts["tasks"]), counts["group_size"])
     schemas = {"data": episode_schema(codecs), "errors": error_schema(codecs)}
-    audit, tally = Audit(plan.size), _Tally()
+    audit, tally = Audit(manifest["plan"]["episodes"]), _Tally()
     for kind, schema in schemas.items():
         for shard in shards[kind]:
             audit.shards += 1
@@ -72,20 +71,21 @@ def verify(run: str | os.PathLike[str]) -> Audit:
                         audit.episodes += _check(batch, plan, tally, shard)
             except DamagedShard as error:
                 audit.faults.append(str(error))
-    if audit.episodes < plan.size:
+    if not isinstance(plan, Plan):
+        audit.planned = audit.episodes
+    elif audit.episodes < plan.size:
         first = [job.key for job, _ in zip(plan.missing(), range(_EXAMPLES), strict=False)]
         tally.note("missing episodes", first, count=plan.size - audit.episodes)
     audit.faults += tally.lines()
     return audit
 
 
-def _check(batch: Any, plan: Plan, tally: _Tally, shard: Shard) -> int:
+def _check(batch: Any, plan: Written, tally: _Tally, shard: Shard) -> int:
     """Returns how many of the batch's episodes are planned, and new."""
-    keys = np.stack([batch[name].fill_null(-1).to_numpy() for name in ("round", "task_index", "sample")], axis=1)
-    is_planned = ((keys >= 0) & (keys < (1, plan.tasks.count, plan.group_size))).all(axis=1)
+    keys, is_planned = keys_of(batch), plan.fits(batch)
     tally.note("episodes outside the plan", keys[~is_planned], shard)
     planned = keys[is_planned]
-    is_first = plan.mark(planned[:, 1], planned[:, 2])
+    is_first = plan.mark(batch.select(["round", "task_index", "sample"]).filter(is_planned))
     tally.note("second copies", planned[~is_first], shard)
     steps = batch["steps"].fill_null(-2).to_numpy()
     lengths = (pc.list_value_length(batch[name]).fill_null(-1).to_numpy() - n for name, n in _BEYOND_STEPS.items())

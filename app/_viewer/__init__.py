@@ -1,0 +1,1 @@
+"""`rollmill view`: a small server on loopback, and the one page that it serves."""

@@ -1,0 +1,61 @@
+"""`transitions`: a row for each step, under RLlib's column names."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rollmill.runtime.dataset.layouts import Layout
+from rollmill.runtime.dataset.reader import StoredRun
+from rollmill.runtime.exports.format import Format
+from rollmill.runtime.exports.selection import Choice
+
+
+class Transitions(Format):
+    def __init__(self, run: StoredRun) -> None:
+        super().__init__(run)
+        self.schema = self._steps(pa.RecordBatch.from_pylist([], run.schema)).schema
+
+    def rows(self, choice: Choice) -> Any:
+        batch = choice.batch.filter(pc.greater(choice.batch["steps"], 0))
+        self.left_out["no_step"] += len(choice.batch) - len(batch)
+        self.flags.update(batch["flags"].flatten().to_pylist())
+        return self._steps(batch).cast(self.schema)
+
+    def _steps(self, batch: Any) -> Any:
+        steps, spaces = batch["steps"].to_numpy(), self.run.manifest["spaces"]
+        episode, ends = np.repeat(np.arange(len(batch)), steps), np.cumsum(steps)
+        place = np.arange(len(episode))
+        is_last = place == ends[episode] - 1
+        rewards = batch["rewards"].flatten().to_numpy(zero_copy_only=False, writable=True)
+        scored = pc.and_(pc.not_equal(batch["scores"], "{}"), batch["total_reward"].is_valid()).to_numpy(False)
+        bonus = batch["total_reward"].fill_null(0).to_numpy() - np.bincount(episode, rewards, len(batch))
+        rewards[ends[scored] - 1] += bonus[scored]
+        observations = _shaped(batch["observations"].flatten(), spaces["observation"])
+        keys = (batch[name].cast(pa.string()) for name in ("round", "task_index", "sample"))
+        return pa.record_batch(
+            {
+                "eps_id": pc.binary_join_element_wise(*keys, "/").take(episode),
+                "t": place - (ends - steps)[episode],
+                "obs": observations.take(place + episode),  # each earlier episode has one more observation than steps
+                "actions": _shaped(batch["actions"].flatten(), spaces["action"]),
+                "rewards": rewards,
+                "new_obs": observations.take(place + episode + 1),
+                "terminateds": batch["terminated"].to_numpy(False)[episode] & is_last,
+                "truncateds": batch["truncated"].to_numpy(False)[episode] & is_last,
+                "task_id": batch["task_id"].take(episode),
+            }
+        )
+
+
+def _shaped(values: Any, layout: Layout | None) -> Any:
+    """Arrays as nested lists, since a reader of this format has no run.json to learn their shapes from."""
+    if layout and "spaces" in layout:
+        inner = layout["spaces"].values() if isinstance(layout["spaces"], dict) else layout["spaces"]
+        return pa.StructArray.from_arrays(list(map(_shaped, values.flatten(), inner)), [f.name for f in values.type])
+    if layout and len(layout.get("shape", ())) > 1:
+        values = values.flatten()
+        for size in reversed(layout["shape"]):
+            values = pa.FixedSizeListArray.from_arrays(values, size)
+    return values
