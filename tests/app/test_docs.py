@@ -23,6 +23,9 @@ def test_an_example_runs(name, ray_instance, tmp_path, monkeypatch):
 def test_links_between_pages_lead_somewhere():
     for page in PAGES:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            if file.endswith(".png"):
+                assert (page.parent / file).is_file()
+                continue
             headings = re.findall(r"^#+ (.*)", (page.parent / file if file else page).read_text(), re.M)
             assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
 
