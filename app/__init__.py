@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rollmill._agents import GymnasiumAgent as GymnasiumAgent
     from rollmill._agents import ReactAgent as ReactAgent
+    from rollmill._checking import check as check
     from rollmill._collector import Collector as Collector
     from rollmill._grpo import GRPORollouts as GRPORollouts
+    from rollmill._gym import to_gymnasium as to_gymnasium
     from rollmill._playing import arollout as arollout
     from rollmill._playing import rollout as rollout
     from rollmill._playing import run_in_environment as run_in_environment
@@ -45,6 +47,8 @@ __version__ = "0.1.0"
 
 _NAMES = {
     "_agents": ("GymnasiumAgent", "ReactAgent"),
+    "_checking": ("check",),
+    "_gym": ("to_gymnasium",),
     "_collector": ("Collector",),
     "_grpo": ("GRPORollouts",),
     "_playing": ("arollout", "rollout", "run_in_environment"),

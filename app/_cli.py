@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rollmill._printing import (
+    catalogue_text,
     comparison_text,
     episode_text,
     export_text,
@@ -123,6 +124,40 @@ def env(
         except Exception as error:
             raise RollmillError(f"{explain(error)}{locate(error)}") from error
         print(episode_text(name, episode))
+
+
+@app.command()
+def check(
+    config: Annotated[str, typer.Argument(help="A YAML, TOML or JSON file.")],
+    episodes: Annotated[int, typer.Option(min=1, help="How many to play.")] = 3,
+    overrides: Overrides = None,
+) -> None:
+    """Try a config on a few episodes in this process, and say what is wrong."""
+    with _exit_codes(), _progress() as progress:
+        from rollmill._checking import check
+        from rollmill.runtime.config_file import load_config
+        from rollmill.runtime.recorder import Journal
+
+        with Journal(progress.warn):
+            report = check(load_config(config, overrides or (), needs_output=False), episodes=episodes)
+    print(printable(str(report)))
+    raise typer.Exit(0 if report.ok else 1)
+
+
+@app.command("list")
+def list_names() -> None:
+    """Show the environments, policies and graders, with their settings."""
+    from rollmill._catalogue import listing
+
+    print(catalogue_text(listing()))
+
+
+@app.command()
+def schema() -> None:
+    """Print the config's JSON Schema, for an editor."""
+    from rollmill._catalogue import config_schema
+
+    print(json.dumps(config_schema(), indent=2))
 
 
 def _stored(run: str, skip_damaged: bool) -> "StoredRun":

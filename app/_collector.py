@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import logging
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, Self
 
@@ -31,9 +31,10 @@ from rollmill.runtime.plan import Written
 from rollmill.runtime.recorder import Journal, recording
 from rollmill.runtime.rollouts import Group
 from rollmill.runtime.rounds import Round, Rounds
-from rollmill.runtime.tasks import GivenTasks, open_tasks
+from rollmill.runtime.tasks.rows import GivenTasks, Tasks, open_tasks
 
 _FEWEST_BUFFERED = 32
+_MOST_DROPPED = 1000  # in a row, or an endless stream could hang
 _COLLECTED_AT_ONCE = 8192  # episodes
 
 
@@ -78,7 +79,8 @@ class Collector:
         self._is_closing = False
         self._life = life = in_background(self._live(ready))
         try:
-            await asyncio.wait(map(asyncio.wrap_future, (ready, life)), return_when=asyncio.FIRST_COMPLETED)
+            life.add_done_callback(lambda _: ready.done() or ready.set_result(None))
+            await asyncio.shield(asyncio.wrap_future(ready))
             if life.done():
                 life.result()
         except BaseException:
@@ -96,14 +98,15 @@ class Collector:
         """The config's tasks, each as soon as its group is complete. With None it goes round without end."""
         self._require_open()
         size, most = self._config.group_size, 2 * sum(self._crew.slots)
+        barren = 0
         for _ in itertools.count() if rounds is None else range(rounds):
-            window, is_barren = self._buffer or max(_FEWEST_BUFFERED, most // size), True
-            async with contextlib.aclosing(self._round(self._tasks.rows(), size, window)) as groups:
+            window, barren = self._buffer or max(_FEWEST_BUFFERED, most // size), barren + self._tasks.count
+            async with contextlib.aclosing(self._round(self._tasks, size, window)) as groups:
                 async for group in groups:
-                    is_barren = False
+                    barren = 0
                     yield group
-            if is_barren and rounds is None:
-                raise RollmillError(f"a whole round gave no group; dropped so far: {self.dropped}")
+            if barren >= _MOST_DROPPED and rounds is None:
+                raise RollmillError(f"{barren:,} groups in a row were dropped; so far: {self.dropped}")
 
     async def collect(self, tasks: Iterable[Mapping[str, Any]], *, group_size: int | None = None) -> list[Group]:
         """A group for each of these task rows, in their order, as a new round. A dropped group is left out."""
@@ -113,7 +116,7 @@ class Collector:
             raise ConfigError(f"group_size must be at least 1, not {size}")
         self._prepared.check_tasks(given)
         window = max(_COLLECTED_AT_ONCE, 2 * sum(self._crew.slots)) // size + 1
-        async with contextlib.aclosing(self._round(given.rows(), size, window)) as groups:
+        async with contextlib.aclosing(self._round(given, size, window)) as groups:
             return sorted([group async for group in groups], key=lambda group: group.task_index)
 
     async def set_policy(self, policy: Any = None, *, version: int | None = None) -> int:
@@ -130,7 +133,7 @@ class Collector:
         if self._life is None:
             raise RollmillError("the collector is not open; use it within `async with`")
 
-    async def _round(self, tasks: Iterator[str], group_size: int, window: int) -> AsyncGenerator[Group, None]:
+    async def _round(self, tasks: Tasks, group_size: int, window: int) -> AsyncGenerator[Group, None]:
         async def begin() -> Round:
             return self._rounds.begin(tasks, group_size, window)
 
@@ -172,7 +175,7 @@ class Collector:
     async def _live(self, ready: Future[None]) -> None:
         config = self._config
         async with contextlib.AsyncExitStack() as stack:
-            journal = stack.enter_context(Journal(logging.getLogger("rollmill").warning)) if config.output else None
+            journal = stack.enter_context(Journal(logging.getLogger("rollmill").info)) if config.output else None
             self._tasks = stack.enter_context(contextlib.closing(open_tasks(config)))
             self._prepared = prepared = await prepare(config)
             if not isinstance(config.tasks, int):  # with no file, the tasks may all come through `collect`

@@ -24,7 +24,7 @@ from rollmill.runtime.dataset.layouts import layout_of
 from rollmill.runtime.episode import Rules, play
 from rollmill.runtime.plan import Job
 from rollmill.runtime.rollouts import Rollout
-from rollmill.runtime.tasks import NO_ROW, task_id
+from rollmill.runtime.tasks.rows import NO_ROW, task_id
 from rollmill.runtime.trace import Trace
 
 

@@ -1,7 +1,9 @@
 """Results as text for a terminal."""
 
+import itertools
 import re
-from collections.abc import Mapping
+import textwrap
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -130,6 +132,10 @@ def comparison_text(figures: dict[str, Any]) -> str:
     span, left_out = figures["change_interval"], {name: n for name, n in figures["left_out"].items() if n}
     return _table(
         [
+            (
+                "environments",
+                len(set(figures["environments"])) > 1 and "they differ: {} and {}".format(*figures["environments"]),
+            ),
             ("tasks in both", f"{figures['tasks']:,}"),
             ("mean reward", f"{number(figures['first_mean'])}, then {number(figures['second_mean'])}"),
             ("change", number(figures["change"]) + (f" (95% interval {_span(span)})" if span else "")),
@@ -149,6 +155,11 @@ def export_text(done: "Exported") -> str:
         [
             ("episodes", f"{done.episodes:,}"),
             ("left out", _counts(done.left_out) or "none"),
+            (
+                "missing",
+                done.missing and f"{done.missing:,} of the run's planned episodes, so its groups may not be whole",
+            ),
+            ("stop reasons", _counts(done.stop_reasons)),
             ("flags in it", _counts(done.flags)),
             *(("wrote", f"{count:,} rows to {path}") for path, count in done.rows.items()),
         ]
@@ -165,3 +176,13 @@ def replay_text(comparison: Any) -> str:
             *(("episode", f"{'/'.join(map(str, key))}, {text}") for key, text in comparison.first),
         ]
     )
+
+
+def catalogue_text(entries: Iterable[tuple[str, str, list[str]]]) -> str:
+    lines = []
+    for kind, named in itertools.groupby(entries, key=lambda entry: entry[0]):
+        lines += ["", kind]
+        for _, name, settings in named:
+            indents = {"initial_indent": f"  {name:<15} ", "subsequent_indent": " " * 18}
+            lines.append(textwrap.fill(", ".join(settings) or "no settings", 100, break_on_hyphens=False, **indents))  # type: ignore[arg-type]
+    return printable("\n".join(lines[1:]))

@@ -26,7 +26,7 @@ from rollmill.runtime.plan import Job, Key, Written
 from rollmill.runtime.recorder import Journal, recording
 from rollmill.runtime.replay import NoEnvironment, NoPolicy
 from rollmill.runtime.summary import Onlooker, RunSummary
-from rollmill.runtime.tasks import Tasks
+from rollmill.runtime.tasks.rows import Tasks
 from rollmill.runtime.worker import Report
 
 _NAMED = 10
@@ -155,4 +155,4 @@ def _jobs(source: StoredRun, written: Written, *, whole: bool) -> Iterator[Job]:
         if (key := (episode.round, episode.task_index, episode.sample)) not in written:
             if not whole:  # a comparison needs none of these
                 episode.messages, episode.calls, episode.images, episode.infos = None, [], [], []
-            yield Job(key, json.dumps(episode.task, ensure_ascii=False), recording=episode)
+            yield Job(key, json.dumps(episode.task, ensure_ascii=False), 1, episode.task_id, episode)

@@ -20,7 +20,7 @@ from rollmill.runtime.manifest import new_manifest, resumed_manifest
 from rollmill.runtime.plan import Plan
 from rollmill.runtime.recorder import Journal, Recorder, recording
 from rollmill.runtime.summary import Onlooker, RunSummary
-from rollmill.runtime.tasks import open_tasks
+from rollmill.runtime.tasks.rows import open_tasks
 
 
 def run(config: ConfigSource) -> RunSummary:

@@ -12,7 +12,7 @@ from rollmill.runtime.backlog import Backlog
 from rollmill.runtime.config import Limits
 from rollmill.runtime.plan import Job, Plan
 from rollmill.runtime.scheduler import Scheduler
-from rollmill.runtime.tasks import Tasks
+from rollmill.runtime.tasks.rows import Tasks
 from rollmill.runtime.worker import Report
 
 

@@ -84,12 +84,17 @@ def declarations_of(cls: type) -> dict[str, Declaration]:
     }
 
 
+def as_action(chosen: Any) -> Any:
+    """An `Action`, from a bare name or a dict too. Anything else stays as it is."""
+    if isinstance(chosen, str):
+        return Action(chosen.strip())
+    is_written_out = isinstance(chosen, dict) and "name" in chosen and chosen.keys() <= {"name", "parameters"}
+    return Action(**chosen) if is_written_out else chosen
+
+
 def dispatch(declarations: Mapping[str, Declaration], chosen: Any) -> tuple[Declaration, dict[str, Any]]:
     """The declaration that an action names, and its checked arguments."""
-    if isinstance(chosen, str):
-        chosen = Action(chosen.strip())
-    elif isinstance(chosen, dict) and "name" in chosen and chosen.keys() <= {"name", "parameters"}:
-        chosen = Action(**chosen)
+    chosen = as_action(chosen)
     name = chosen.name if isinstance(chosen, Action) else chosen
     declaration = declarations.get(name.lower()) if isinstance(name, str) else None
     if declaration is None:

@@ -1,18 +1,19 @@
 """The blocking form of a built-in async environment."""
 
+import asyncio
+import dataclasses
 import inspect
 from typing import Any, ClassVar
 
-from rollmill.environments.base import Environment
-from rollmill.environments.goals import AsyncGoalEnvironment
-from rollmill.environments.lanes import run_blocking
-from rollmill.environments.values import Observation, Task
+from rollmill.environments.base import AsyncEnvironment, Environment
+from rollmill.environments.lanes import in_background, run_blocking
+from rollmill.environments.values import Description, Observation, Task
 
 
 class BlockingForm(Environment):
     """A run builds `_async_form` in this class's place. A user's subclass stays as it is, and may add actions."""
 
-    _async_form: ClassVar[type[AsyncGoalEnvironment]]
+    _async_form: ClassVar[type[AsyncEnvironment]]
     _paths_of_the_node = ("executable", "mounts")
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -24,6 +25,7 @@ class BlockingForm(Environment):
             cls.__signature__ = None  # type: ignore[attr-defined]
 
     def __init__(self, *args: Any, **settings: Any) -> None:
+        inner: Any
         self._inner = inner = self._async_form(*args, **settings)
         self.name, self._default_slots = inner.name, inner._default_slots
         if type(self).__doc__ is None and self.instructions is None:
@@ -48,14 +50,27 @@ class BlockingForm(Environment):
         names = [*self._inner.get_available_actions(), *super().get_available_actions()]
         return list(dict.fromkeys(names))
 
+    def describe(self) -> Description:
+        own, inner = super().describe(), self._inner.describe()
+        served = {spec.name: spec for spec in inner.actions if spec.name.lower() not in self._declarations}
+        instructions = (
+            inner.instructions if "_async_form" in vars(type(self)) and self.instructions is None else own.instructions
+        )
+        return dataclasses.replace(
+            own, instructions=instructions, actions=tuple(served.get(a.name, a) for a in own.actions)
+        )
+
     def get_observation_space(self) -> Any:
         return self._inner.get_observation_space()
+
+    async def _preflight(self) -> None:
+        await asyncio.wrap_future(in_background(self._inner._preflight()))
 
     def _check_task(self, task: Task) -> None:
         self._inner._check_task(task)
 
     def get_status(self) -> dict[str, Any]:
-        return self._inner.get_status() | {"steps": self.get_state().step_count}
+        return dict(getattr(self._inner, "get_status", dict)()) | {"steps": self.get_state().step_count}
 
     def __getattr__(self, name: str) -> Any:
         # Its settings and state; not its actions, which are coroutines of another loop.

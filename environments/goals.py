@@ -54,4 +54,4 @@ class AsyncGoalEnvironment(_Finishing, AsyncEnvironment):
         return await super().step(action)
 
     def get_status(self) -> dict[str, Any]:
-        raise NotImplementedError
+        return {"steps": self.get_state().step_count}

@@ -19,6 +19,7 @@ import msgspec
 
 from rollmill.environments import variables
 from rollmill.environments.errors import ConfigError, explain, locate, suggest
+from rollmill.environments.switches import SWITCHES, BareWord, refuse_bare_words
 
 Target = str | Callable[..., Any]
 """`package.module:Name`, `file.py:Name`, or the class or function itself."""
@@ -35,7 +36,7 @@ class Recipe:
     """Where its paths lead, by how they were written, if that was settled on another node."""
 
     def load(self) -> Callable[..., Any]:
-        return _load_target(self.target, self._locate) if isinstance(self.target, str) else self.target
+        return load_target(self.target, self._locate) if isinstance(self.target, str) else self.target
 
     def _locate(self, written: str | Path) -> Path:
         return self.places.get(str(written)) or self.base / Path(written).expanduser()
@@ -89,9 +90,12 @@ class Recipe:
         for name, parameter in named.items():
             if parameter.default is parameter.empty and name not in self.arguments:
                 raise ConfigError(f'{label} needs the setting "{name}"')
-        return {
+        bound = {
             name: self._convert(name, value, _hint(function, named.get(name))) for name, value in self.arguments.items()
         }
+        if not getattr(function, "_checks_settings", False):
+            refuse_bare_words(bound)
+        return bound
 
     def _convert(self, name: str, written: Any, hint: Any) -> Any:
         value = variables.resolve(written)
@@ -100,6 +104,10 @@ class Recipe:
             return self._locate(value)
         if list[Path] in options and isinstance(value, list):
             return list(map(self._locate, value))
+        if isinstance(value, str) and value.lower() in SWITCHES and set(options) - {type(None)} == {bool}:
+            return SWITCHES[value.lower()]
+        if isinstance(value, BareWord) and str in options and bool not in options:
+            return str(value)
         is_misspelt = isinstance(value, str) or (type(value) is float and float not in options)
         if is_misspelt and set(options) <= {int, float, bool, type(None)}:
             try:
@@ -119,6 +127,8 @@ def _options(hint: Any) -> tuple[Any, ...]:
 
 
 def _hint(function: Callable[..., Any], parameter: inspect.Parameter | None) -> Any:
+    if parameter and parameter.annotation is parameter.empty and isinstance(parameter.default, bool):
+        return bool
     if parameter is None or not isinstance(parameter.annotation, str):
         return parameter and parameter.annotation
     # One at a time, because a neighbouring annotation may name something imported only for type checkers.
@@ -153,17 +163,32 @@ def make_importable(folder: Path | str) -> None:
         importlib.invalidate_caches()
 
 
-def _load_target(target: str, locate_file: Callable[[str], Path]) -> Callable[..., Any]:
-    source, _, attribute = target.rpartition(":")
-    if not source or not attribute:
-        raise ConfigError(f'"{target}" must be written as file.py:Name or package.module:Name')
+def _import(source: str, locate_file: Callable[[str], Path]) -> types.ModuleType:
     path = locate_file(source).resolve() if source.endswith(".py") else None
     if path and not path.is_file():
         raise ConfigError(f"{path}: no such file")
     try:
-        found: Any = _import_file(path) if path else importlib.import_module(source)
+        return _import_file(path) if path else importlib.import_module(source)
     except (Exception, SystemExit) as error:
         raise ConfigError(f"{source} failed to import: {explain(error)}{locate(error)}") from error
+
+
+def functions_in(file: str, locate_file: Callable[[str], Path]) -> list[Callable[..., Any]]:
+    """The public ones that it defines itself."""
+    module = _import(file, locate_file)
+    own = (
+        value for value in vars(module).values() if inspect.isfunction(value) and value.__module__ == module.__name__
+    )
+    if not (public := [function for function in own if not function.__name__.startswith("_")]):
+        raise ConfigError(f"{file} defines no public function")
+    return [*public]
+
+
+def load_target(target: str, locate_file: Callable[[str], Path]) -> Callable[..., Any]:
+    source, _, attribute = target.rpartition(":")
+    if not source or not attribute:
+        raise ConfigError(f'"{target}" must be written as file.py:Name or package.module:Name')
+    found: Any = _import(source, locate_file)
     for part in attribute.split("."):
         if not hasattr(found, part):
             own = [name for name, value in vars(found).items() if callable(value) and not name.startswith("_")]

@@ -66,6 +66,11 @@ ENVIRONMENTS = Registry(
         "cli": "rollmill.environments.shell.environment:CLIEnvironment",
         "file": "rollmill.environments.files:FileEnvironment",
         "question": "rollmill.environments.question:QuestionEnvironment",
+        "tools": "rollmill.environments.adapters.tools:ToolsEnvironment",
+        "mcp": "rollmill.environments.adapters.mcp:MCPEnvironment",
+        "openenv": "rollmill.environments.adapters.openenv:OpenEnvEnvironment",
+        "reasoning_gym": "rollmill.environments.adapters.reasoning:ReasoningGymEnvironment",
+        "textarena": "rollmill.environments.adapters.textarena:TextArenaEnvironment",
     },
 )
 

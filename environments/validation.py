@@ -28,6 +28,8 @@ def validate(model: type[M], values: Any, prefix: tuple[str, ...] = ()) -> M:
     if first["type"] == "missing":
         raise ConfigError(f'the key "{key}" is missing')
     if first["type"] == "value_error":
+        if isinstance(first["ctx"]["error"], ConfigError):  # it already names its place
+            raise first["ctx"]["error"]
         raise ConfigError(f"{key}{': ' if key else ''}{first['ctx']['error']}")
     problem = "should be a mapping" if first["type"] == "model_type" else first["msg"].removeprefix("Input ")
     raise ConfigError(redact(f"{key or 'the config'}: {problem[0].lower()}{problem[1:]}, not {first['input']!r:.80}"))

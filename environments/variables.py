@@ -23,7 +23,7 @@ def names_in(value: Any) -> set[str]:
 def resolve(value: Any) -> Any:
     """The value with each reference replaced by its variable in this process."""
     if isinstance(value, str):
-        return _REFERENCE.sub(_read, value)
+        return _REFERENCE.sub(_read, value) if "${" in value else value
     if type(value) is dict:
         return {key: resolve(item) for key, item in value.items()}
     return [resolve(item) for item in value] if type(value) is list else value

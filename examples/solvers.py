@@ -1,5 +1,6 @@
 """Scripted policies that solve the example tasks from their observations alone."""
 
+import random
 import re
 from collections.abc import Generator
 from typing import Any
@@ -78,3 +79,21 @@ class MiniWoB(Scripted):
         for index, text in enumerate(quoted):
             page = yield do("type", selector=refs(page, "textbox")[index], text=text)
         yield do("click", selector=refs(page, "button")[0])
+
+
+class Reckoner(Scripted):
+    def play(self, question: str) -> Script:
+        a, b = re.findall(r"\d+", question.replace(",", ""))
+        result = yield do("multiply" if "times" in question else "divide", a=int(a), b=int(b))
+        yield do("finish", answer=str(result))
+
+
+def add_up(question: str) -> str:
+    """For reasoning-gym's chain_sum."""
+    terms = re.findall(r"[-+]?\d+", question.rpartition(":")[2].replace(" ", ""))
+    return f"<answer>{sum(map(int, terms))}</answer>"
+
+
+def any_free_cell(message: str) -> str:
+    """For TextArena's TicTacToe."""
+    return random.choice(re.findall(r"\[\d\]", message.rpartition("Available Moves")[2]))

@@ -45,3 +45,13 @@ class Clock:
         finally:
             self.is_paused = False
             self.refund(perf_counter() - started)
+
+    @contextlib.contextmanager
+    def queueing(self) -> Iterator[None]:
+        """As `paused`, within a stage that has a deadline of its own."""
+        before = self.excluded
+        try:
+            with self.paused():
+                yield
+        finally:
+            self.since += self.excluded - before

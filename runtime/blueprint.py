@@ -20,14 +20,16 @@ from rollmill.environments.loading import Recipe, make_importable, mirrored, nam
 from rollmill.environments.registry import ENVIRONMENTS
 from rollmill.environments.runs import RunContext, current_run
 from rollmill.environments.secrets import mask_settings, redact
+from rollmill.environments.validation import validate
 from rollmill.environments.values import Description
 from rollmill.policies.contract import Policy
+from rollmill.policies.opponent import Opponent
 from rollmill.policies.registry import POLICIES, make_policy
-from rollmill.runtime.config import Limits, RunConfig
+from rollmill.runtime.config import Component, Limits, RunConfig
 from rollmill.runtime.dataset.descriptions import to_plain
 from rollmill.runtime.dataset.layouts import Layout, layout_of
 from rollmill.runtime.grading.grader import GRADERS, Grader, GraderRecipe
-from rollmill.runtime.tasks import NO_ROW, Tasks, task_id
+from rollmill.runtime.tasks.rows import NO_ROW, Tasks
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,16 +74,25 @@ class Blueprint:
     graders: tuple[GraderRecipe, ...]
     has_graders: bool
     """As the environment is told. In a replay, whether the recorded run had any."""
+    opponent: Recipe | None = None
+    mirror: Path | None = None
     replays: bool = False
 
     @property
     def recipes(self) -> list[Recipe]:
-        return [self.environment, self.policy, *(grader.recipe for grader in self.graders)]
+        return [
+            self.environment,
+            self.policy,
+            *(grader.recipe for grader in self.graders),
+            *filter(None, [self.opponent]),
+        ]
 
     def at(self, mirror: Path | None) -> "Blueprint":
         """For a node that has its own copy of the user's files."""
         graders = tuple(replace(grader, recipe=grader.recipe.at(mirror)) for grader in self.graders)
-        return replace(self, environment=self.environment.at(mirror), policy=self.policy.at(mirror), graders=graders)
+        environment, policy = self.environment.at(mirror), self.policy.at(mirror)
+        opponent = self.opponent.at(mirror) if self.opponent else None
+        return replace(self, environment=environment, policy=policy, graders=graders, opponent=opponent, mirror=mirror)
 
     def remember_secrets(self) -> None:
         for recipe in self.recipes:
@@ -100,21 +111,25 @@ class Prepared:
     environment: EnvironmentCore
     """The trial instance, closed."""
     graders: list[Grader]
+    opponent: Policy | None
 
     def check_tasks(self, tasks: Tasks) -> None:
         if type(self.environment)._check_task is EnvironmentCore._check_task:
             return
         for index, row in enumerate([NO_ROW] if type(tasks) is Tasks else tasks.rows()):
             try:
-                self.environment._check_task(task := json.loads(row))
+                self.environment._check_task(json.loads(row))
             except ConfigError as error:
-                raise ConfigError(f'the task "{task_id(task, index)}": {error}') from None
+                raise ConfigError(f"{tasks.place(index)}{error}") from None
 
     async def preflight(self) -> None:
         """Asks the services that the run needs whether they are there."""
         async with contextlib.AsyncExitStack() as closing:
             closing.push_async_callback(self.policy.close)
             await self.policy.preflight(self.description)
+            if self.opponent:
+                closing.push_async_callback(self.opponent.close)
+                await self.opponent.preflight(self.description)
             for grader in filter(None, (grader.built_in for grader in self.graders)):
                 closing.push_async_callback(grader.close)
                 await grader.preflight()
@@ -128,6 +143,8 @@ async def prepare(config: RunConfig, has_graders: bool | None = None) -> Prepare
     make_importable(config.environment._base or base)
     environment, policy_recipe = config.environment.recipe(ENVIRONMENTS, base), config.policy.recipe(POLICIES, base)
     policy = make_policy(policy_recipe, config.policy.options.inline)
+    environment, opponent_recipe = _without_opponent(environment)
+    opponent = make_policy(opponent_recipe) if opponent_recipe else None
     graders = grader_recipes(config)
     has_graders = bool(graders) if has_graders is None else has_graders
     loaded = [Grader(grader) for grader in graders]
@@ -140,27 +157,46 @@ async def prepare(config: RunConfig, has_graders: bool | None = None) -> Prepare
     run = RunContext(base, has_graders)
     async with run.closing:
         run.closing.callback(current_run.reset, current_run.set(run))
-        traits, description, built = await _examine(environment, config)
-    policy.suits(description)
+        traits, description, built = await _examine(environment, config, opponent)
+    for player in filter(None, (policy, opponent)):
+        player.suits(description)
     for grader in loaded:
         grader.suits(built)
     _require_out_of_reach(config, built)
     graders = tuple(replace(grader, recipe=grader.recipe.pinned()) for grader in graders)
     inline = config.policy.options.inline
     blueprint = Blueprint(
-        config.seed, config.limits, environment.pinned(), traits, policy_recipe.pinned(), inline, graders, has_graders
+        config.seed,
+        config.limits,
+        environment.pinned(),
+        traits,
+        policy_recipe.pinned(),
+        inline,
+        graders,
+        has_graders,
+        opponent_recipe and opponent_recipe.pinned(),
     )
     names = variables.names_in([recipe.arguments for recipe in blueprint.recipes]) | set(policy.variables)
+    names.update(opponent.variables if opponent else ())
     names.update(name for grader in loaded if grader.built_in for name in grader.built_in.variables)
     never_waits = traits.inline and not built._is_async and policy.inline and all(grader.inline for grader in loaded)
-    return Prepared(blueprint, Surroundings.here(names), policy, description, never_waits, built, loaded)
+    return Prepared(blueprint, Surroundings.here(names), policy, description, never_waits, built, loaded, opponent)
+
+
+def _without_opponent(environment: Recipe) -> tuple[Recipe, Recipe | None]:
+    """A two-player adapter's `opponent` is a policy, which the run builds and hands over as a callable."""
+    arguments = dict(environment.arguments)
+    if arguments.get("opponent") is None or not getattr(environment.load(), "_takes_opponent", False):
+        return environment, None
+    opponent = validate(Component, arguments.pop("opponent"), ("environment", "opponent"))
+    return replace(environment, arguments=arguments), opponent.recipe(POLICIES, environment.base)
 
 
 def _require_out_of_reach(config: RunConfig, environment: EnvironmentCore) -> None:
     if isinstance(config.output, Path):
         require_hidden(config._locate(config.output), "the output", environment)
-    if config.graders and isinstance(config.tasks, Path):
-        require_hidden(config._locate(config.tasks), "the task file", environment)
+    if config.graders and isinstance(path := getattr(config.tasks, "path", None), Path):
+        require_hidden(config._locate(path), "the task file", environment)
     if config.graders and config._file:
         require_hidden(config._file, "the config", environment)
 
@@ -175,7 +211,9 @@ def grader_recipes(config: RunConfig) -> tuple[GraderRecipe, ...]:
     return tuple(graders.values())
 
 
-async def _examine(recipe: Recipe, config: RunConfig) -> tuple[Traits, Description, EnvironmentCore]:
+async def _examine(
+    recipe: Recipe, config: RunConfig, opponent: Policy | None
+) -> tuple[Traits, Description, EnvironmentCore]:
     """Builds the environment once, since its spaces fix the schema before the first row."""
     factory = recipe.load()
     settings, limits, options = recipe.bind(factory), config.limits, config.environment.options
@@ -184,9 +222,10 @@ async def _examine(recipe: Recipe, config: RunConfig) -> tuple[Traits, Descripti
         lane, deadline, hosted = Lane(), asyncio.timeout(limits.step_timeout), None
         try:
             async with deadline:
-                hosted = await HostedEnvironment.build(factory, copy.deepcopy(settings), Host(lane))
-                description = await hosted.describe()
+                given = copy.deepcopy(settings) | ({"opponent": Opponent(opponent, lane)} if opponent else {})
+                hosted = await HostedEnvironment.build(factory, given, Host(lane))
                 await hosted.environment._preflight()
+                description = await hosted.describe()
             break
         except ConfigError as error:
             raise ConfigError(redact(f"{label}: {error}")) from error

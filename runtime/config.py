@@ -19,7 +19,7 @@ from rollmill.environments import variables
 from rollmill.environments.loading import Recipe, name_of
 from rollmill.environments.registry import Registry
 from rollmill.environments.secrets import mask_settings
-from rollmill.environments.validation import Section
+from rollmill.environments.validation import Section, validate
 from rollmill.policies.ledger import Allowance
 
 _COMPONENTS = ("environment", "policy", "graders")
@@ -117,12 +117,33 @@ class Resources(Section):
         return self
 
 
+class TaskSource(Section):
+    path: Path | str | None = None
+    """Text only for a bucket's URL."""
+    dataset: str | None = None
+    subset: str | None = None
+    split: str | None = None
+    columns: dict[str, str] = Field(default_factory=dict)
+    limit: Count | None = None
+    shuffle: Annotated[int, Field(ge=0, lt=2**32)] | bool | None = None
+
+    @model_validator(mode="after")
+    def _settle(self) -> Self:
+        if bool(self.path) == bool(self.dataset):
+            raise ValueError("give either a path, or a Hugging Face dataset's name")
+        if self.path and "://" not in str(self.path):
+            self.path = Path(self.path)
+        if isinstance(self.shuffle, bool):
+            self.shuffle = 0 if self.shuffle else None
+        return self
+
+
 class RunConfig(Section):
     """A whole run. docs/configuration.md describes each key."""
 
     environment: Component
     policy: Component
-    tasks: int | Path = 1
+    tasks: int | TaskSource = 1
     group_size: Annotated[Count, Field(le=_MOST_EPISODES)] = 1
     seed: Annotated[int, BeforeValidator(_not_a_switch)] = 0
     graders: list[GraderComponent] = Field(default_factory=list)
@@ -137,13 +158,13 @@ class RunConfig(Section):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _read_variables(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
+    def _read_variables(cls, values: Any, build: Callable[[Any], Self]) -> Self:
         """The driver uses these keys, so it reads their variables now. Components read theirs where they are built."""
         if not isinstance(values, dict):
-            return validate(values)
+            return build(values)
         values = {k: v for k, v in values.items() if not (v is None and k in ("graders", "limits", "resources"))}
         written = {key: value for key, value in values.items() if key not in _COMPONENTS and variables.names_in(value)}
-        config = validate(values | variables.resolve(written))
+        config = build(values | variables.resolve(written))
         config._written = written
         return config
 
@@ -152,7 +173,9 @@ class RunConfig(Section):
     def _count_or_file(cls, value: Any) -> Any:
         if (isinstance(value, str) and value.isdecimal()) or (isinstance(value, float) and value.is_integer()):
             value = int(value)
-        if not ((type(value) is int and 1 <= value <= _MOST_EPISODES) or isinstance(value, str | Path)):
+        if isinstance(value, str | Path | dict):
+            return validate(TaskSource, value if isinstance(value, dict) else {"path": value}, ("tasks",))
+        if not ((type(value) is int and 1 <= value <= _MOST_EPISODES) or isinstance(value, TaskSource)):
             raise ValueError(f"should be a count from 1 to {_MOST_EPISODES:,} or the path of a file, not {value!r:.80}")
         return value
 
@@ -166,15 +189,6 @@ class RunConfig(Section):
         if isinstance(value, Path) and str(value).startswith(("s3:/", "gs:/")):
             raise ValueError("a URL must be given as text, not as a Path")
         return value if "://" in str(value) else Path(value)
-
-    @field_validator("tasks", mode="before")
-    @classmethod
-    def _is_local(cls, value: Any) -> Any:
-        if isinstance(value, str) and "://" in value:
-            raise ValueError(f"should be a local path; {value.partition('://')[0]}:// is not supported")
-        if value == "":
-            raise ValueError("should not be empty")
-        return value
 
     def _locate(self, path: Path) -> Path:
         return (self._base / path.expanduser()).resolve()

@@ -2,37 +2,22 @@
 
 import json
 import os
-import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from rollmill.environments.errors import ConfigError
+from rollmill.environments.sizes import LARGEST_CONFIG, TOO_DEEP, is_too_deep, too_large
+from rollmill.environments.switches import BareWord
 from rollmill.environments.validation import validate
 from rollmill.runtime.config import RunConfig
-from rollmill.runtime.text_files import open_text, parse_json, require_decoded
+from rollmill.runtime.text_files import JSON, open_text, require_text
+from rollmill.runtime.yaml_files import Loader, problem_in
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | RunConfig
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(None, None, f'the key "{key.value}" appears twice', key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-# YAML 1.1 reads 1e3 as text.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)
 
 
 def load_config(
@@ -48,6 +33,8 @@ def _load(source: ConfigSource, overrides: Iterable[str], output: str | None) ->
     if isinstance(source, RunConfig):
         return source
     if isinstance(source, Mapping):
+        if is_too_deep(source):
+            raise ConfigError(f"the config: {TOO_DEEP}")
         return validate(RunConfig, dict(source))
     path = Path(source).expanduser()
     values = apply_overrides(read_config(path), overrides)
@@ -63,27 +50,32 @@ def _load(source: ConfigSource, overrides: Iterable[str], output: str | None) ->
 
 def read_config(path: Path) -> dict[str, Any]:
     with open_text(path) as file:
-        text = require_decoded(file.read(), path)
-    parsers = {".yaml": _parse_yaml, ".yml": _parse_yaml, ".toml": tomllib.loads, ".json": parse_json}
+        text = require_text(file.read(LARGEST_CONFIG + 1), path)
+    label = str(path).replace("{", "{{").replace("}", "}}") + ", line {line}"
+    parsers: dict[str, Callable[[str], Any]] = {".toml": tomllib.loads, ".json": JSON.decode}
+    parsers |= dict.fromkeys((".yaml", ".yml"), lambda text: _parse_yaml(text, label))
     if path.suffix.lower() not in parsers:
         raise ConfigError(f"{path}: a config's name must end in .yaml, .yml, .toml or .json")
+    if len(text) > LARGEST_CONFIG:
+        raise ConfigError(f"{path}: {too_large(LARGEST_CONFIG)}")
     try:
-        values = parsers[path.suffix.lower()](text)  # type: ignore[operator]
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = "a tab cannot be used here; use spaces" if "'\\t'" in str(error.problem) else error.problem
-        raise ConfigError(f"{path}, line {line}: {problem}") from None
+        values = parsers[path.suffix.lower()](text)
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{path}{problem_in(error)}") from None
     except json.JSONDecodeError as error:
         raise ConfigError(f"{path}, line {error.lineno}: {error.msg}") from None
-    except (ValueError, yaml.YAMLError, RecursionError) as error:
-        raise ConfigError(f"{path}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path}: {TOO_DEEP if isinstance(error, RecursionError) else error}") from None
     if not isinstance(values, dict):
         raise ConfigError(f"{path}: a config must be a mapping with the keys environment, policy and output")
+    if is_too_deep(values):
+        raise ConfigError(f"{path}: {TOO_DEEP}")
+    values.pop("$schema", None)  # for editors
     return values
 
 
-def _parse_yaml(text: str) -> Any:
-    return yaml.load(text, _Loader)
+def _parse_yaml(text: str, label: str = "--set") -> Any:
+    return Loader(text, label, LARGEST_CONFIG).get_single_data()
 
 
 def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
@@ -106,7 +98,7 @@ def _apply(values: dict[str, Any], override: str) -> None:
         value = text
     # Without brackets or quotes it is a sentence, whose "a: b" and "# c" are not YAML's.
     if not text.lstrip().startswith(("[", "{", '"', "'")) and (isinstance(value, dict | list | str) or "#" in text):
-        value = text
+        value = value if isinstance(value, BareWord) and value == text else text
 
     holder: Any = values
     for depth, part in enumerate(parts):
@@ -121,4 +113,6 @@ def _apply(values: dict[str, Any], override: str) -> None:
         inner = holder.get(index) if isinstance(holder, dict) else holder[index]
         if isinstance(inner, str) and (parts[: depth + 1] in (["environment"], ["policy"]) or isinstance(holder, list)):
             inner = {"type": inner}
+        elif isinstance(inner, str) and parts[: depth + 1] == ["tasks"]:
+            inner = {"path": inner}
         holder[index] = holder = {} if inner is None else inner

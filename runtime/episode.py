@@ -34,7 +34,7 @@ async def play(
     _keep(observation, trace, rules.codecs)
     trace.description = description = await environment.describe()
     clock.enter("policy")
-    trace.env_seconds = clock.since - started
+    trace.env_seconds = clock.since - started - clock.excluded
 
     unseen = None
     try:

@@ -20,7 +20,7 @@ from rollmill.runtime.config import RunConfig
 from rollmill.runtime.dataset.folder import RunFolder
 from rollmill.runtime.dataset.schema import FORMAT_VERSION
 from rollmill.runtime.dataset.strings import to_json
-from rollmill.runtime.tasks import Tasks
+from rollmill.runtime.tasks.rows import Tasks
 
 _ADDRESS = re.compile(r"(^|_)(URL|URI|DSN|HOST|PORT|ADDRESS|ENDPOINT|SERVER|USER|PATH|DIR|HOME)S?($|_)", re.I)
 
@@ -85,7 +85,8 @@ def _identity(config: RunConfig, record: dict[str, Any], prepared: Prepared) -> 
         "seed": config.seed,
         "limits": {"max_steps": config.limits.max_steps, "token_limit": config.limits.token_limit},
     }
-    identity = _flatten(parts)
+    free = {f"environment.opponent.{name}" for name in MAY_CHANGE_ON_RESUME}
+    identity = {key: value for key, value in _flatten(parts).items() if key not in free}
     for name in sorted(variables.names_in(parts)):
         value = os.environ.get(name, "")
         if not (secrets.looks_secret(name, value) or _ADDRESS.search(name)):  # credentials and endpoints may change

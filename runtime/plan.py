@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollmill.runtime.rollouts import Rollout
-from rollmill.runtime.tasks import Tasks
+from rollmill.runtime.tasks.rows import Tasks
 
 Key = tuple[int, int, int]
 """Round, task index and sample."""
@@ -17,6 +17,8 @@ class Job(NamedTuple):
     key: Key
     task: str
     attempt: int = 1
+    task_id: str | None = None
+    """Where neither the row nor its index gives it."""
     recording: Rollout | None = None
     """For a replay: the episode as it was stored."""
 

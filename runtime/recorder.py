@@ -19,7 +19,7 @@ from rollmill.runtime.dataset.sink import Sink, Totals, count_written
 from rollmill.runtime.manifest import resumed_manifest
 from rollmill.runtime.plan import Written
 from rollmill.runtime.slot import identify
-from rollmill.runtime.tasks import Tasks
+from rollmill.runtime.tasks.rows import Tasks
 from rollmill.runtime.worker import Report
 
 _MOST_TIMED = 100  # of one report's episodes, which can be thousands

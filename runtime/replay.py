@@ -49,8 +49,12 @@ class ReplaySlot(Slot):
         if self._workshop.factory is not NoEnvironment:
             echo = _Echo(recording.actions, recorded, trace, rules.codecs.observations)
             rules = dataclasses.replace(rules, max_steps=recording.steps, episode_timeout=math.inf)
-            await play(await self._built(trace), echo, tasks, trace, rules, clock)
-            echo.compare_ends()
+            try:
+                await play(await self._built(trace), echo, tasks, trace, rules, clock)
+                echo.compare_ends()
+            except Difference:
+                clock.stage = "replay"
+                raise
         for name in Trace.__slots__:
             setattr(trace, name, getattr(recorded, name))
 

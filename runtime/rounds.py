@@ -20,6 +20,7 @@ from rollmill.runtime.dataset.schema import episode_schema
 from rollmill.runtime.plan import Job
 from rollmill.runtime.recorder import Recorder
 from rollmill.runtime.rollouts import Group, Rollout
+from rollmill.runtime.tasks.rows import Tasks
 from rollmill.runtime.worker import Report
 
 _logger = logging.getLogger("rollmill")
@@ -38,7 +39,8 @@ class Round:
     """One pass over some tasks. At most `window` of its groups are being played, or waiting to be taken."""
 
     number: int
-    tasks: Iterator[tuple[int, str]]
+    tasks: Tasks
+    rows: Iterator[tuple[int, str]]
     group_size: int
     window: int
     playing: dict[int, _Draft] = field(default_factory=dict)
@@ -59,8 +61,10 @@ class Rounds:
         self.next_number = self.version = self.episodes = 0
         self.dropped: Counter[str] = Counter()
 
-    def begin(self, tasks: Iterator[str], group_size: int, window: int) -> Round:
-        self._open[self.next_number] = round = Round(self.next_number, enumerate(tasks), group_size, window)
+    def begin(self, tasks: Tasks, group_size: int, window: int) -> Round:
+        self._open[self.next_number] = round = Round(
+            self.next_number, tasks, enumerate(tasks.rows()), group_size, window
+        )
         self.next_number += 1
         return round
 
@@ -91,8 +95,10 @@ class Rounds:
                 await round.changed.wait()
 
     def _fill(self, round: Round) -> None:
-        while len(round.playing) + len(round.ready) < round.window and (task := next(round.tasks, None)):
-            self._play(round, [Job((round.number, task[0], sample), task[1]) for sample in range(round.group_size)])
+        while len(round.playing) + len(round.ready) < round.window and (task := next(round.rows, None)):
+            (index, row), number = task, round.number
+            name = round.tasks.name_of(row, number, index)
+            self._play(round, [Job((number, index, sample), row, task_id=name) for sample in range(round.group_size)])
 
     def _play(self, round: Round, jobs: list[Job]) -> None:
         round.playing[jobs[0].key[1]] = _Draft(jobs)
@@ -122,7 +128,7 @@ class Rounds:
             await self.recorder.receive(dataclasses.replace(report, rows=[]))
         else:
             for line in report.log_lines:
-                _logger.log(logging.WARNING if '"level": "warning"' in line else logging.INFO, line)
+                _logger.info(line)
         for rows in report.rows:
             batch = pa.ipc.read_record_batch(rows, self._schema)
             self.episodes += len(batch)

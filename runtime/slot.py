@@ -13,18 +13,20 @@ from rollmill.environments.errors import explain
 from rollmill.environments.hosting import Host, HostedEnvironment
 from rollmill.environments.lanes import Lane
 from rollmill.environments.randomness import RandomStream
+from rollmill.environments.runs import current_clock
 from rollmill.environments.secrets import redact
 from rollmill.environments.values import Task
 from rollmill.policies.clock import Clock
 from rollmill.policies.contract import Policy
 from rollmill.policies.ledger import StopRun
+from rollmill.policies.opponent import Opponent
 from rollmill.runtime import seeds
 from rollmill.runtime.blueprint import Blueprint
 from rollmill.runtime.dataset.strings import Unstorable
 from rollmill.runtime.episode import Rules, play
 from rollmill.runtime.grading.grader import Grader
 from rollmill.runtime.plan import Job
-from rollmill.runtime.tasks import NO_ROW, task_id
+from rollmill.runtime.tasks.rows import NO_ROW, task_id
 from rollmill.runtime.trace import Failure, Trace
 
 _LONGEST_ERROR, _LONGEST_TRACEBACK = 2_000, 20_000
@@ -40,6 +42,7 @@ class Workshop:
     policy: Policy
     graders: list[Grader]
     rules: Rules
+    opponent: Policy | None
 
 
 def identify(job: Job, run_seed: int) -> tuple[Task, Trace]:
@@ -49,7 +52,9 @@ def identify(job: Job, run_seed: int) -> tuple[Task, Trace]:
     env_seed = task.get("seed")
     if env_seed is None:
         env_seed = seeds.environment_seed(run_seed, round, index)
-    return task, Trace(job, task_id(task, index), env_seed, seeds.policy_seed(run_seed, round, index, sample))
+    return task, Trace(
+        job, job.task_id or task_id(task, index), env_seed, seeds.policy_seed(run_seed, round, index, sample)
+    )
 
 
 class Slot:
@@ -80,6 +85,7 @@ class Slot:
         logs.episode.set(job.key)
         self.job = job
         clock = self.clock = Clock()
+        current_clock.set(clock)
         result: Trace | Failure = trace
         is_clean = False
         try:
@@ -109,7 +115,8 @@ class Slot:
     async def _built(self, trace: Trace) -> HostedEnvironment:
         self._open_streams(trace)
         if self._environment is None:
-            settings = copy.deepcopy(self._workshop.settings)
+            settings, opponent = copy.deepcopy(self._workshop.settings), self._workshop.opponent
+            settings |= {"opponent": Opponent(opponent, self._lane)} if opponent else {}
             self._environment = await HostedEnvironment.build(self._workshop.factory, settings, self._environment_host)
             self._open_streams(trace)  # what a constructor draws must not shift the episode's numbers
         return self._environment

@@ -55,12 +55,15 @@ class Worker:
     def __init__(self, blueprint: Blueprint, slots: int, run_id: str, name: str, meter: Meter | None = None) -> None:
         self._log_lines: deque[str] = deque(maxlen=_MOST_LOG_LINES)
         self._destination = logs.Destination(self._log_lines.append, {"run": run_id, "actor": name})
-        self._run = RunContext(blueprint.environment.base, blueprint.has_graders)
+        self._run = RunContext(blueprint.environment.base, blueprint.has_graders, blueprint.mirror)
         self._enter_context()
         blueprint.remember_secrets()
         limits, codecs = blueprint.limits, Codecs.for_spaces(blueprint.traits.spaces)
         policy = make_policy(blueprint.policy, blueprint.policy_inline)
-        policy.join_run(meter)
+        opponent = make_policy(blueprint.opponent) if blueprint.opponent else None
+        self._policies = [policy, *filter(None, [opponent])]
+        for player in self._policies:
+            player.join_run(meter)
         factory = blueprint.environment.load()
         self._workshop = Workshop(
             blueprint,
@@ -69,9 +72,10 @@ class Worker:
             policy,
             [Grader(grader) for grader in blueprint.graders],
             Rules(codecs, limits.max_steps, limits.episode_timeout, limits.token_limit, max(0.0005, 0.01 / slots)),
+            opponent,
         )
         self._encoder = RowEncoder(codecs, blueprint.traits.name, blueprint.traits.description)
-        self._new_slot, self._meter, self._policies = ReplaySlot if blueprint.replays else Slot, meter, [policy]
+        self._new_slot, self._meter = ReplaySlot if blueprint.replays else Slot, meter
         self._encoder.encode([])  # Arrow's first use is slow, and no episode should be timed across it
         self._name, self._capacity = name, slots
         self._queue: deque[Job] = deque()
@@ -105,7 +109,7 @@ class Worker:
             policy.join_run(self._meter)
             self._workshop.policy = policy
         self._workshop.policy.version = version
-        in_use = {self._workshop.policy, *(slot.policy for slot in self._busy)}
+        in_use = {self._workshop.policy, self._workshop.opponent, *(slot.policy for slot in self._busy)}
         for retired in [policy for policy in self._policies if policy not in in_use]:
             self._policies.remove(retired)
             self._usage.add(retired.take_usage() or Usage())

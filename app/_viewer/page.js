@@ -72,7 +72,9 @@ function plot(title, bins, isLine, label = number) {
   return fill(figure, {}, [shape("svg", { viewBox: "0 0 340 110", role: "img", "aria-label": title },
     shape("line", { x1: left, x2: left + width, y1: height, y2: height }), marks,
     caption(left - 5, 12, "end", number(high)), caption(left - 5, height, "end", number(low)),
-    caption(left, 106, "start", label(bins.low)), caption(left + width, 106, "end", label(bins.high)))]);
+    ...(bins.values.length <= 10
+      ? bins.values.map((_, at) => caption(left + (at + 0.5) * step, 106, "middle", label(bins.low + at * bins.width)))
+      : [caption(left, 106, "start", label(bins.low)), caption(left + width, 106, "end", label(bins.high))]))]);
 }
 
 const figures = () => [

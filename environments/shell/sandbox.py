@@ -57,7 +57,7 @@ class Sandbox:
             advice = (
                 "Install bubblewrap 0.8 or newer; or set sandbox: none, to run the agent's commands with your rights"
             )
-            raise ConfigError(f"a full shell needs a sandbox, but {problem}. {advice}")
+            raise ConfigError(f"the agent's code needs a sandbox, but {problem}. {advice}")
 
     def place_of(self, folder: Path, mount: str) -> str:
         """Where a command finds a folder that it was given."""
@@ -89,14 +89,19 @@ class Sandbox:
             **variables,
             **self.variables,
         }
-        if is_sandboxed:
-            line = [shutil.which("bwrap") or "bwrap", *self._arguments(folders), *line]
+        line = self.around(line, folders)
         result = await run_pipeline([line], "/", everything, timeout, max_output + 1, with_lifeline=not is_sandboxed)
         if not result.stdout.kept.startswith(b"+"):
             raise RollmillError(f"the shell did not start: {result.stderr.text().strip() or 'it gave no reason'}")
         result.stdout.kept, result.stdout.total = result.stdout.kept[1:], result.stdout.total - 1
         result.stderr.kept = result.stderr.kept[:max_output]
         return result
+
+    def around(self, line: list[str], folders: Mapping[str, Path]) -> list[str]:
+        """The command line that runs another inside. Start it in a session of its own."""
+        return (
+            [shutil.which("bwrap") or "bwrap", *self._arguments(folders), *line] if self.kind == "bubblewrap" else line
+        )
 
     def _arguments(self, folders: Mapping[str, Path]) -> list[str]:
         arguments = [*_isolation(), *(["--share-net"] if self.network else [])]

@@ -15,12 +15,12 @@ from rollmill.environments.actions import action
 from rollmill.environments.blocking import BlockingForm
 from rollmill.environments.errors import ConfigError, InvalidAction, RollmillError, suggest
 from rollmill.environments.goals import AsyncGoalEnvironment, cut, with_goal
+from rollmill.environments.sharing import shared
 from rollmill.environments.values import Observation, Task
 from rollmill.environments.web import addresses
 from rollmill.environments.web.browser import ENGINES, Launch, SharedBrowser
 from rollmill.environments.web.gateway import PROBLEM_HEADER, Gateway
 from rollmill.environments.web.session import Session
-from rollmill.environments.web.sharing import shared
 
 Selector = Annotated[str, "A ref from the latest snapshot, such as e5; or a CSS selector; or text=Some words"]
 

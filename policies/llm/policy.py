@@ -19,6 +19,7 @@ from rollmill.policies.uniform import can_sample
 
 class LLMPolicy(Policy):
     default_concurrency = 64
+    _checks_settings = True
 
     def __init__(self, caller: Caller | None = None, /, **settings: Any) -> None:
         self.settings = validate(LLMSettings, settings, ("policy",))

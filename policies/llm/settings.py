@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, field_validator, model_validator
 
 from rollmill.environments.errors import ConfigError, suggest
+from rollmill.environments.switches import refuse_bare_words
 from rollmill.environments.validation import Section
 
 ServerKind = Literal["auto", "vllm", "sglang", "llamacpp"]
@@ -88,6 +89,7 @@ class ClientSettings(Section):
 
     @model_validator(mode="after")
     def _fields_are_usable(self) -> Self:
+        refuse_bare_words([self.sampling, self.extra])
         if taken := sorted(_OURS & {*self.sampling, *self.extra}):
             raise ValueError(f'the request field "{taken[0]}" is set by rollmill, and cannot be in sampling or extra')
         for name in self.sampling:

@@ -15,7 +15,7 @@ from rollmill.runtime.dataset.folder import Shard
 from rollmill.runtime.dataset.reader import DamagedShard, read_batches
 from rollmill.runtime.dataset.schema import episode_schema, error_schema
 from rollmill.runtime.plan import Plan, Written, keys_of
-from rollmill.runtime.tasks import Tasks
+from rollmill.runtime.tasks.rows import Tasks
 
 _EXAMPLES = 5
 _BEYOND_STEPS = {"observations": 1, "infos": 1, "images": 1, "actions": 0, "rewards": 0}

@@ -7,6 +7,7 @@ from typing import Any
 import duckdb
 
 from rollmill.environments import scratch
+from rollmill.environments.errors import ConfigError
 
 _MEMORY = "200MB"
 
@@ -28,6 +29,11 @@ class Database:
         self._connection.register("batch", batch)
         self._connection.execute(statement)
         self._connection.unregister("batch")
+
+    def require_distinct(self, table: str, run: object) -> None:
+        query = f"SELECT count(*) FROM (SELECT 1 FROM {table} GROUP BY round, task_index, sample HAVING count(*) > 1)"
+        if count := self.rows(query)[0][0]:
+            raise ConfigError(f"{run} holds {count:,} episode(s) more than once; rollmill verify names the shards")
 
     def rows(self, query: str, *values: Any) -> list[Any]:
         return self._connection.execute(query, values).fetchall()

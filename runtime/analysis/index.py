@@ -63,7 +63,7 @@ class Index:
         manifest = self._run.manifest
         about = {name: manifest[name] for name in ("environment", "state", "stopped")}
         about |= {"name": str(self._run.folder), "planned": manifest["plan"]["episodes"], "skipped": self._run.skipped}
-        return about | self._figures
+        return about | self._figures | {"state": self._run.state(self._figures["episodes"])}
 
     def _count(self) -> dict[str, Any]:
         rows = self._database.rows

@@ -1,9 +1,11 @@
 """A run's figures, and two runs side by side."""
 
+import math
 from typing import Any
 
 import pyarrow as pa
 
+from rollmill.environments.errors import ConfigError
 from rollmill.runtime.analysis.database import Database, only, scratch_database
 from rollmill.runtime.analysis.estimates import interval, pass_at
 from rollmill.runtime.dataset.reader import StoredRun
@@ -45,16 +47,19 @@ _ERRORS = "SELECT stage, error, count(*) AS count FROM errors GROUP BY 1, 2 ORDE
 
 
 def stats(run: StoredRun, pass_reward: float = 1.0) -> dict[str, Any]:
+    if not math.isfinite(pass_reward):
+        raise ConfigError(f"--pass-reward must be a finite number, not {pass_reward}")
     manifest, of_errors = run.manifest, [*_KEY, "stage", "error"]
     with scratch_database() as database:
         database.create("data", "FROM batch", only(run.schema, _SCALARS), run.batches(_SCALARS))
+        database.require_distinct("data", run.folder)
         schema = only(error_schema(run.codecs), of_errors)
         database.create("errors", "FROM batch", schema, run.batches(of_errors, "errors"))
         figures = database.records(_EPISODES)[0] | database.records(_FAILED)[0]
         tasks, error = database.rows(_SPREAD, figures["mean_reward"] or 0.0)[0]
         return {
             "environment": manifest["environment"],
-            "state": manifest["state"],
+            "state": run.state(figures["episodes"]),
             "stopped": manifest["stopped"],
             "planned": manifest["plan"]["episodes"],
             **figures,
@@ -132,6 +137,7 @@ def compare(first: StoredRun, second: StoredRun) -> dict[str, Any]:
         database.rows(_PAIRS)
         figures = database.records(_COMPARISON)[0]
         return figures | {
+            "environments": [run.manifest["environment"] for run in (first, second)],
             "change_interval": interval(figures["change"], figures["error"], figures["tasks"]),
             "left_out": database.records(_UNPAIRED)[0],
             "largest_changes": database.records(_LARGEST),

@@ -14,7 +14,7 @@ import pyarrow as pa
 from rollmill.environments.secrets import scrub
 from rollmill.environments.values import Action
 from rollmill.runtime.dataset.layouts import Layout
-from rollmill.runtime.dataset.strings import Unstorable, from_tagged_json, to_json, to_tagged_json
+from rollmill.runtime.dataset.strings import Unstorable, from_tagged_json, to_json, to_tagged_json, within_size
 
 
 class OutsideSpace(Unstorable):
@@ -63,7 +63,7 @@ class Strings(Codec):
         if isinstance(value, bytes):
             value = value.decode(errors="surrogateescape")
         if isinstance(value, str):
-            return "text", scrub(str.__str__(value), flags)
+            return "text", scrub(within_size(str.__str__(value)), flags)
         if isinstance(value, Action):
             return "action", to_json({"name": value.name, "parameters": value.parameters}, flags)
         return "json", to_json(value, flags)

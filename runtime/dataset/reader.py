@@ -56,6 +56,11 @@ class StoredRun:
                 self._verdicts[shard.path] = str(error)
         return self._verdicts.get(shard.path) is None
 
+    def state(self, episodes: int) -> str:
+        """As `run.json` has it, unless the count of the episodes that are there belies that."""
+        is_short = self.manifest["state"] == "complete" and episodes < self.manifest["plan"]["episodes"]
+        return "incomplete" if is_short else str(self.manifest["state"])
+
     @property
     def skipped(self) -> list[str]:
         return list(filter(None, self._verdicts.values()))

@@ -11,6 +11,7 @@ import numpy as np
 
 from rollmill.environments.errors import RollmillError
 from rollmill.environments.secrets import scrub
+from rollmill.environments.sizes import DEEPEST, LARGEST_VALUE, TOO_DEEP, is_too_deep, too_large
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
@@ -28,7 +29,15 @@ def to_json(value: Any, flags: set[str], *, lenient: bool = False) -> str:
             text = _encode(_plain(value, flags, lenient))
     except (ValueError, RecursionError) as error:
         raise Unstorable(f"a value cannot be written as JSON: {error}") from None
-    return scrub(text, flags)
+    if len(text) > 2 * DEEPEST and text.count("[") + text.count("{") > DEEPEST and is_too_deep(value):
+        raise Unstorable(f"a value cannot be stored: {TOO_DEEP}")
+    return scrub(within_size(text), flags)
+
+
+def within_size(text: str) -> str:
+    if len(text) > LARGEST_VALUE:
+        raise Unstorable(f"a value cannot be stored: {too_large(LARGEST_VALUE)}")
+    return text
 
 
 def _plain(value: Any, flags: set[str], lenient: bool) -> Any:

@@ -20,6 +20,10 @@ from rollmill.runtime.rollouts import Rollout
 
 
 class Chats(Format):
+    # Every reply in a conversation is trained on, and a malformed one may not even be as the model wrote it.
+    barred = (*UNSAFE, "malformed_reply")
+    allowable: tuple[str, ...] = barred
+
     def __init__(self, run: StoredRun, settings: PlaySettings) -> None:
         super().__init__(run)
         self._settings, self._description = settings, described_in(run.manifest)
@@ -37,6 +41,8 @@ class Chats(Format):
             except Unsayable:
                 raise LeftOut("action_a_model_could_not_write") from None
             messages, tools, replies = transcript.messages, transcript.tools, [call.reply for call in transcript.calls]
+        elif self._settings.model_fields_set:
+            raise ConfigError("--set is for scripted episodes; a model's conversation is exported as it happened")
         if not replies:
             raise LeftOut("no_turn")
         messages = _for_templates(messages[: replies[-1] + 1])
@@ -79,9 +85,10 @@ class Dpo(Chats):
             ("tools", pa.string()),
             *ORIGIN,
             *((name, pa.float64()) for name in ("chosen_reward", "rejected_reward")),
+            *((name, pa.int32()) for name in ("chosen_sample", "rejected_sample")),
         ]
     )
-    allowable = UNSAFE[1:]
+    allowable = Chats.barred[1:]
     wants_pairs = True
 
     def __init__(self, run: StoredRun, settings: PlaySettings) -> None:
@@ -91,18 +98,19 @@ class Dpo(Chats):
         self._waiting.execute("CREATE TABLE halves (round, task, half, PRIMARY KEY (round, task))")
 
     def rows_of(self, episode: Rollout, advantage: float | None, is_best: bool) -> Iterator[Any]:
-        half, key = [*self._chat(episode), episode.total_reward], (episode.round, episode.task_index)
+        half, key = [*self._chat(episode), episode.total_reward, episode.sample], (episode.round, episode.task_index)
         found = self._waiting.execute("SELECT half FROM halves WHERE round = ? AND task = ?", key).fetchone()
         if found is None:
             self._waiting.execute("INSERT INTO halves VALUES (?, ?, ?)", (*key, json.dumps(half)))
             return
         self._waiting.execute("DELETE FROM halves WHERE round = ? AND task = ?", key)
-        (prompt, chosen, tools, high), (other, rejected, _, low) = [json.loads(found[0]), half][:: -1 if is_best else 1]
+        best, worst = (half, json.loads(found[0])) if is_best else (json.loads(found[0]), half)
+        (prompt, chosen, tools, high, winner), (other, rejected, _, low, loser) = best, worst
         if prompt != other or chosen == rejected:
             self.left_out[reason := "prompts_differ" if prompt != other else "same_conversation"] += 1
             raise LeftOut(reason)
         row = {"prompt": prompt, "chosen": chosen, "rejected": rejected, "tools": tools, **origin(episode)}
-        yield row | {"chosen_reward": high, "rejected_reward": low}
+        yield row | {"chosen_reward": high, "rejected_reward": low, "chosen_sample": winner, "rejected_sample": loser}
 
     def close(self) -> None:
         self.left_out["not_in_a_pair"] += self._waiting.execute("SELECT count(*) FROM halves").fetchone()[0]

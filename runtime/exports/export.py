@@ -42,7 +42,10 @@ class Exported:
     episodes: int
     left_out: dict[str, int]
     flags: dict[str, int]
-    """Of the episodes that are in it."""
+    stop_reasons: dict[str, int]
+    """Both of the episodes that are in it."""
+    missing: int
+    """Planned episodes that the run does not have."""
 
 
 def export(
@@ -76,12 +79,22 @@ def export(
             left_out = selection.left_out + form.left_out
             if not any(file.rows for file in outputs):
                 raise ConfigError(_why_nothing(left_out))
+            if empty := [file.path.name for file in outputs if not file.rows]:
+                raise ConfigError(f"no task falls in {empty[0]}; there are too few for that --test-share")
             for file in outputs:
                 file.publish()
     except OSError as error:
         raise RollmillError(f"the export could not be written: {error}") from None
+    missing = max(0, run.manifest["plan"]["episodes"] - selection.total)
     counts = {file.path: file.rows for file in outputs}
-    return Exported(counts, selection.total - left_out.total(), dict(left_out.most_common()), dict(form.flags))
+    return Exported(
+        counts,
+        selection.total - left_out.total(),
+        dict(left_out.most_common()),
+        dict(form.flags),
+        dict(form.stop_reasons),
+        missing,
+    )
 
 
 def _format(run: StoredRun, name: str, policy: Mapping[str, Any]) -> Format:

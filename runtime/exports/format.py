@@ -33,7 +33,12 @@ class Format:
         self.run = run
         self.left_out: Counter[str] = Counter()
         self.flags: Counter[str] = Counter()
-        """Of the episodes that it took."""
+        self.stop_reasons: Counter[str] = Counter()
+        """Both of the episodes that it took."""
+
+    def count(self, batch: Any) -> None:
+        self.flags.update(batch["flags"].flatten().to_pylist())
+        self.stop_reasons.update(batch["stop_reason"].to_pylist())
 
     def open(self, path: Path) -> Output:
         return table_file(path, self.schema)
@@ -44,6 +49,7 @@ class Format:
             try:
                 rows += list(self.rows_of(episode, choice.advantages[at], choice.is_best[at]))
                 self.flags.update(episode.flags)
+                self.stop_reasons[episode.stop_reason] += 1
             except LeftOut as reason:
                 self.left_out[str(reason)] += 1
         return rows
@@ -67,5 +73,5 @@ class Episodes(Format):
         self.schema = run.schema
 
     def rows(self, choice: Choice) -> Any:
-        self.flags.update(choice.batch["flags"].flatten().to_pylist())
+        self.count(choice.batch)
         return choice.batch.cast(self.schema)

@@ -93,7 +93,7 @@ class _Dataset(Output):
     @contextlib.contextmanager
     def _as_minaris_home(self) -> Iterator[None]:
         name = "MINARI_DATASETS_PATH"
-        before, os.environ[name] = os.environ.get(name), str(self._draft)
+        before, os.environ[name] = os.environ.get(name), str(self._draft.absolute())
         try:
             yield
         finally:

@@ -62,6 +62,7 @@ class Selection:
         select = f"SELECT * EXCLUDE (flags, matches), CASE {reasons} END AS reason FROM batch"
         schema = pa.schema([*only(run.schema, _COLUMNS), ("place", pa.int64()), ("matches", pa.bool_())])
         database.create("episodes", select, schema, self._numbered(condition))
+        database.require_distinct("episodes", run.folder)
         counts = "SELECT reason, count(*) FROM episodes WHERE reason IS NOT NULL GROUP BY 1"
         self.left_out: Counter[str] = Counter(dict(database.rows(counts)))
         ((self.total,),) = database.rows("SELECT count(*) FROM episodes")

@@ -20,7 +20,7 @@ class Transitions(Format):
     def rows(self, choice: Choice) -> Any:
         batch = choice.batch.filter(pc.greater(choice.batch["steps"], 0))
         self.left_out["no_step"] += len(choice.batch) - len(batch)
-        self.flags.update(batch["flags"].flatten().to_pylist())
+        self.count(batch)
         return self._steps(batch).cast(self.schema)
 
     def _steps(self, batch: Any) -> Any:

@@ -29,6 +29,8 @@ _TRIES = 2
 
 
 class Judge(BuiltInGrader):
+    _checks_settings = True
+
     def __init__(self, rubric: str, constrained: bool = False, max_text: int = 2000, **settings: Any) -> None:
         if not rubric.strip():
             raise ConfigError("the judge's rubric is empty")

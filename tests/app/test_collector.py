@@ -33,6 +33,7 @@ async def test_rounds_are_whole_groups_on_warm_actors_and_match_a_batch_run(coll
     assert [(e.env_seed, e.actions) for g in groups[:5] for e in g.episodes] == [(e.env_seed, e.actions) for e in batch]
     assert len({group.episodes[0].env_seed for group in groups}) == 10
     assert [(g.round, g.task, len(g.episodes)) for g in first] == [(2, {"id": "x", "seed": 4}, 2), (2, {}, 2)]
+    assert len({g.episodes[0].task_id for g in first + second}) == 3
     assert first[0].episodes[0].actions == second[0].episodes[0].actions and first[0].episodes[0].policy_version == 1
 
     async with rollmill.Collector(config) as collector:
@@ -58,7 +59,8 @@ async def test_a_stream_waits_for_its_consumer_even_one_that_blocks(tmp_path, mo
             time.sleep(2)
             assert len((tmp_path / "marks").read_text()) == 8
             break
-        assert len(await collector.collect([{}] * 20)) == 20
+        ids = [group.episodes[0].task_id for group in await collector.collect([{"n": n % 10} for n in range(20)])]
+        assert ids[:10] == ids[10:] and len(set(ids)) == 10
 
 
 async def test_stale_groups_are_played_again_and_a_new_actor_gets_the_new_policy():

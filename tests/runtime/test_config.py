@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from rollmill import ConfigError, RunConfig
 from rollmill.runtime.config_file import apply_overrides, load_config
-from rollmill.runtime.tasks import TaskFile
+from rollmill.runtime.tasks.rows import TaskFile
 
 MINIMAL = "environment: guessing\npolicy: random\noutput: out\n"
 

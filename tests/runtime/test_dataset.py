@@ -18,7 +18,7 @@ from rollmill.runtime.dataset.folder import RunFolder
 from rollmill.runtime.dataset.reader import StoredRun
 from rollmill.runtime.dataset.sink import Sink, Totals
 from rollmill.runtime.plan import Plan
-from rollmill.runtime.tasks import Tasks
+from rollmill.runtime.tasks.rows import Tasks
 from support.strategies import plain
 from support.tools import CARTPOLE, content, world, write_tasks
 from support.worlds import every_space

@@ -54,6 +54,12 @@ def test_a_scripted_episode_is_rendered_as_a_model_would_have_had_it(collect, mo
     assert ours["messages"][2]["tool_calls"][0]["function"] == {"name": "search", "arguments": {"pattern": "boiler.*"}}
     assert (ours["messages"][3]["name"], ours["messages"][-1]["role"]) == ("search", "assistant")
 
+    model.says(tool_calls(("search", "{broken")), tool_calls(("finish", {})))
+    with pytest.raises(rollmill.ConfigError, match="malformed_reply 1"):
+        export(
+            StoredRun(collect(NOTES, model.policy(), "bad", tasks=tasks)[0].output), "sft", str(tmp_path / "b.jsonl")
+        )
+
     from datasets import load_dataset
 
     expected = rows_of(summary.output, "sft", tmp_path / "sft.jsonl")[1][0]["messages"]
@@ -162,7 +168,8 @@ def test_minari_loads_every_standard_space_exactly(collect, tmp_path, monkeypatc
             return self.observation_space.sample(), 1.0, False, False, {}
 
     summary, episodes = collect(Standard, tasks=3, concurrency=1, limits={"max_steps": 2})
-    export(StoredRun(summary.output), "minari", str(tmp_path / "sets" / "standard-v0"))
+    monkeypatch.chdir(tmp_path)
+    export(StoredRun(summary.output), "minari", "sets/standard-v0")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "sets"))
     dataset = minari.load_dataset("standard-v0")
     assert (dataset.observation_space, dataset.action_space) == (Standard.observation_space, Standard.action_space)
@@ -199,6 +206,7 @@ def test_episodes_are_compacted_whole(lottery, tmp_path):
         ("sft", "a.jsonl", {"where": "false"}, "nothing to export.*not_matching 132"),
         ("tokens", "a.parquet", {}, "capture_tokens"),
         ("minari", "a-v0", {}, "Gymnasium spaces"),
+        ("sft", "a.jsonl", {"test_share": 0.0001}, "no task falls in a-test.jsonl"),
         ("sfft", "a.jsonl", {}, 'Did you mean "sft"'),
         ("sft", "a.csv", {}, r"must end in \.jsonl"),
         ("dpo", "a.jsonl", {"include": ["ungraded"]}, "cannot include"),
@@ -223,4 +231,8 @@ def test_a_damaged_shard_is_named_and_the_rest_is_read_on_request(lottery, tmp_p
         assert len(list(rollmill.load(run, skip_damaged=True))) == 132
     with pytest.raises(rollmill.ConfigError, match="inside the run"):
         export(StoredRun(run), "episodes", str(run / "data" / "a.parquet"))
+    shutil.copy(next((lottery / "data").iterdir()), run / "data" / "copy.parquet")
+    with pytest.raises(rollmill.ConfigError, match="more than once"):
+        export(StoredRun(run, skip_damaged=True), "sft", str(tmp_path / "b.jsonl"))
+    (run / "data" / "copy.parquet").unlink()
     assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}

@@ -11,7 +11,7 @@ from rollmill.runtime.backlog import Backlog
 from rollmill.runtime.config import Limits
 from rollmill.runtime.plan import Plan
 from rollmill.runtime.scheduler import Scheduler, WorkerLost
-from rollmill.runtime.tasks import Tasks
+from rollmill.runtime.tasks.rows import Tasks
 from rollmill.runtime.trace import Failure
 from rollmill.runtime.worker import Report
 

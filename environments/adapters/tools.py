@@ -1,0 +1,57 @@
+"""The `tools` environment: plain typed functions as the actions."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from rollmill.environments.actions import Declaration, dispatch
+from rollmill.environments.errors import ConfigError, InvalidAction, explain
+from rollmill.environments.goals import GoalEnvironment
+from rollmill.environments.lanes import run_blocking
+from rollmill.environments.loading import functions_in, load_target
+from rollmill.environments.runs import locate
+from rollmill.environments.values import Observation, Task
+
+# What bad arguments cause. Any other, such as a lost connection, is a failure of the machinery.
+_MISTAKES = (ValueError, TypeError, LookupError, ArithmeticError)
+
+
+class ToolsEnvironment(GoalEnvironment):
+    """Use the tools to do what is asked. Then end with finish, and give the answer if one was asked for."""
+
+    name = "tools"
+
+    def __init__(self, functions: list[Any], instructions: str | None = None) -> None:
+        if not isinstance(functions, list | tuple) or not functions:
+            raise ConfigError("functions must be a list, such as [tools.py] or [tools.py:search, tools.py:open_page]")
+        self.instructions, self._tools = instructions, dict[str, Declaration]()
+        for function in (function for entry in functions for function in _named_by(entry)):
+            try:
+                declaration = Declaration(function)
+                name = declaration.spec.name.lower()
+            except (TypeError, NameError, AttributeError) as error:
+                raise ConfigError(f"{getattr(function, '__name__', function)} cannot be a tool: {error}") from None
+            if name in self._tools or name == "finish":
+                raise ConfigError(f'there is already a tool called "{name}"')
+            self._tools[name] = declaration
+        self._declarations = self._tools | self._declarations  # type: ignore[misc]
+
+    def reset(self, *, seed: int | None = None, task: Task | None = None) -> Observation:
+        prompt = (task or {}).get("prompt")
+        return Observation(prompt if isinstance(prompt, str) else "The tools are ready.")
+
+    def _perform(self, action: Any) -> Any:
+        declaration, arguments = dispatch(self._declarations, action)
+        if declaration.name.lower() not in self._tools:
+            return super()._perform(action)
+        try:
+            result = declaration.function(**arguments)
+            return run_blocking(lambda _: result) if inspect.isawaitable(result) else result
+        except _MISTAKES as error:
+            raise InvalidAction(explain(error)) from error
+
+
+def _named_by(entry: Any) -> list[Callable[..., Any]]:
+    if not isinstance(entry, str):
+        return [entry]
+    return functions_in(entry, locate) if entry.endswith(".py") else [load_target(entry, locate)]

@@ -1,0 +1,26 @@
+"""Limits on the size and nesting of what users bring."""
+
+from typing import Any
+
+DEEPEST = 100
+LARGEST_CONFIG = 16 * 2**20
+LARGEST_TASK = 64 * 2**20
+LARGEST_VALUE = 256 * 2**20
+"""Of one observation, action or metadata, and of an episode's messages, as text."""
+
+TOO_DEEP = f"it is nested more than {DEEPEST} levels deep"
+
+
+def is_too_deep(value: Any) -> bool:
+    """A part that is shared, as by a YAML alias, is visited once on each level."""
+    level = [value]
+    for _ in range(DEEPEST + 1):
+        holders = {id(item): item for item in level if isinstance(item, dict | list | tuple)}
+        if not holders:
+            return False
+        level = [inner for item in holders.values() for inner in (item.values() if isinstance(item, dict) else item)]
+    return True
+
+
+def too_large(limit: int) -> str:
+    return f"it is larger than {limit // 2**20} MiB"

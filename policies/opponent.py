@@ -1,0 +1,31 @@
+"""A policy as the callable that a two-player environment is given."""
+
+import asyncio
+from typing import Any
+
+from rollmill.environments.hosting import Host
+from rollmill.environments.lanes import Lane
+from rollmill.environments.randomness import RandomStream
+from rollmill.environments.values import Description, Observation
+from rollmill.policies.contract import Briefing, Player, Policy
+
+
+class Opponent:
+    def __init__(self, policy: Policy, lane: Lane) -> None:
+        self._policy, self._host = policy, Host(lane)
+        self._player: Player | None = None
+
+    def begin(self, seed: int | None, environment: Description) -> None:
+        """Its seed comes from the environment's, so all of a group's samples meet the same opponent."""
+        self._briefing, self._player = Briefing(((seed or 0) ^ 0x5EED5EED) % 2**31, {}, environment), None
+        self._host.stream = RandomStream(self._briefing.seed) if self._policy.may_use_global_random else None
+
+    async def __call__(self, message: str) -> Any:
+        # In a task of its own, so that the game has its own random numbers back when this returns.
+        return await asyncio.create_task(self._move(message))
+
+    async def _move(self, message: str) -> Any:
+        if self._player is None:
+            self._player = self._policy.player(self._host)
+            await self._player.begin(self._briefing)
+        return await self._player.act(Observation(message))
