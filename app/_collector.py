@@ -79,7 +79,7 @@ class Collector:
         self._is_closing = False
         self._life = life = in_background(self._live(ready))
         try:
-            life.add_done_callback(lambda _: ready.done() or ready.set_result(None))
+            life.add_done_callback(lambda _: None if ready.done() else ready.set_result(None))
             await asyncio.shield(asyncio.wrap_future(ready))
             if life.done():
                 life.result()

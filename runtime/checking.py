@@ -163,16 +163,13 @@ class _Inspection:
             return False  # a model need not repeat
         fresh = dataclasses.replace(traits, reusable=False)
         if different := await self._differences(recorded, 1, traits=fresh):
-            is_first_same = traits.reusable and not await self._differences(recorded[-1:], 1, traits=fresh)
-            if through := self._changed_state() or (
-                is_first_same and "an instance that is reusable, but not reset whole"
-            ):
-                problems.append(f"episodes affect each other, through {through}: played again, at {different[0]}")
+            if traits.reusable and not await self._differences(recorded[-1:], 1, traits=fresh):
+                cause = "episodes affect each other, since the environment is reusable but reset leaves something"
+            elif through := self._changed_state():
+                cause = f"episodes affect each other, through {through}, or else the environment ignores its seed"
             else:
-                problems.append(
-                    f"the environment ignores its seed, or depends on something else that changes: with the same seed "
-                    f"and actions, at {different[0]}"
-                )
+                cause = "the environment ignores its seed, or depends on something else that changes"
+            problems.append(f"{cause}: with the same seed and actions, at {different[0]}")
         elif different := await self._differences(recorded, len(recorded)):
             through = self._changed_state() or "something that they share"
             problems.append(

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from rollmill.environments.errors import ConfigError
 from rollmill.environments.values import Observation
 from rollmill.policies.llm.dictation import Unsayable, dictate
 from rollmill.policies.llm.protocols import protocol_for
