@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import multiprocessing
 from collections import defaultdict
 
 import reasoning_gym
@@ -31,28 +32,32 @@ def generators() -> None:
     report(f"{len(names)} reasoning-gym generators", tally)
 
 
+def play(id: str) -> str:
+    """The policy's moves are invalid, which ends most games within a few turns."""
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            game = rollmill.make_environment("textarena", id=id)
+            episode = rollmill.rollout(game, lambda _: "[?]", max_steps=500, seed=1)
+    except Exception as error:
+        causes = {"player": "are for more players", "nltk": "need NLTK's data", "api": "need a hosted model"}
+        return next((cause for word, cause in causes.items() if word in str(error).lower()), f"fail with {error!r:.90}")
+    if episode.total_reward is None:
+        return "end with no reward"
+    return "complete" if episode.terminated else f"end by {episode.stop_reason}"
+
+
 def games() -> None:
-    """One id for each game. The policy's moves are invalid, which ends most games within a few turns."""
-    first_ids, tally = {}, defaultdict(list)
-    for id, spec in sorted(textarena.envs.registration.ENV_REGISTRY.items()):
-        first_ids.setdefault(spec.entry_point, id)
-    for id in first_ids.values():
-        try:
-            with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-                episode = rollmill.rollout(
-                    rollmill.make_environment("textarena", id=id), lambda _: "[?]", max_steps=500, seed=1
-                )
-            is_graded = episode.total_reward is not None
-            tally[
-                "complete" if episode.terminated and is_graded else f"end by {episode.stop_reason}, {is_graded=}"
-            ].append(id)
-        except Exception as error:
-            text = str(error).lower()
-            causes = {"player": "are for more players", "nltk": "need NLTK's data", "api": "need a hosted model"}
-            tally[next((cause for word, cause in causes.items() if word in text), f"fail with {error!r:.90}")].append(
-                id
-            )
-    report(f"{len(first_ids)} TextArena games", tally)
+    """The shortest id of each game, in a process of its own, since a game can hang."""
+    ids, tally = {}, defaultdict(list)
+    for id, spec in sorted(textarena.envs.registration.ENV_REGISTRY.items(), key=lambda pair: len(pair[0])):
+        ids.setdefault(spec.entry_point, id)
+    for id in sorted(ids.values()):
+        with multiprocessing.get_context("fork").Pool(1) as process:
+            try:
+                tally[process.apply_async(play, [id]).get(15)].append(id)
+            except multiprocessing.TimeoutError:
+                tally["take over 15 s"].append(id)
+    report(f"{len(ids)} TextArena games", tally)
 
 
 def report(what: str, tally: dict[str, list[str]]) -> None:
@@ -62,5 +67,5 @@ def report(what: str, tally: dict[str, list[str]]) -> None:
 
 
 if __name__ == "__main__":
-    generators()
     games()
+    generators()

@@ -110,6 +110,7 @@ class _Scorer:
         libraries = [str(mount) for mount in self._sandbox.mounts if mount.name.endswith("-packages")]
         variables = {
             "HOME": "/tmp",
+            "PATH": "/nonexistent",  # it needs no other program, and Matplotlib would run one to look for fonts
             "PYTHONHASHSEED": "0",
             "OPENBLAS_NUM_THREADS": "1",
             "PYTHONPATH": ":".join(libraries),
