@@ -10,7 +10,6 @@ import stat
 import tarfile
 import uuid
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,11 +36,11 @@ class Shipment:
         """The mirror, or None if this node sees the very files that the driver saw."""
         if all(_signature(path) == signature for path, signature in self.signatures.items()):
             return None
-        with ThreadPoolExecutor(1) as thread:  # on an actor's event loop, `ray.get` prints a warning
-            return thread.submit(scratch.shared_folder, self.name, self._extract).result()
+        return scratch.shared_folder(self.name, self._extract)
 
     def _extract(self, folder: Path) -> None:
-        with tarfile.open(fileobj=io.BytesIO(ray.get(self.archive))) as archive:
+        content = self.archive.future().result()  # in an async actor, `ray.get` prints a warning
+        with tarfile.open(fileobj=io.BytesIO(content)) as archive:
             archive.extraction_filter = lambda member, _: member  # it is our own, and may hold any link
             archive.extractall(folder)
 

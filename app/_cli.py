@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,7 +20,6 @@ from rollmill._printing import (
     printable,
     replay_text,
     stats_text,
-    summary_text,
 )
 from rollmill.environments.errors import ConfigError, RollmillError, explain, locate
 from rollmill.environments.secrets import redact
@@ -47,37 +47,35 @@ class _Terminated(KeyboardInterrupt):
     pass
 
 
-def _terminate(*_: object) -> None:
+def _terminate(number: int, frame: object) -> None:
     # `timeout` sends it twice, and the second would cut the saving short.
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    raise _Terminated
+    signal.signal(number, lambda *_: None)
+    raise _Terminated(number)
 
 
 @contextlib.contextmanager
 def _exit_codes() -> Iterator[None]:
     signal.signal(signal.SIGTERM, _terminate)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, _terminate)
     try:
         yield
     except RollmillError as error:
         print(f"error: {printable(redact(str(error)))}", file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, ConfigError) else 1) from None
     except KeyboardInterrupt as error:
-        raise typer.Exit(143 if isinstance(error, _Terminated) else 130) from None
+        raise typer.Exit(128 + error.args[0] if isinstance(error, _Terminated) else 130) from None
 
 
 @contextlib.contextmanager
 def _progress() -> Iterator["Progress"]:
-    """For a command that starts actors. The summary is printed however it ends."""
+    """For a command that runs users' code, whose prints must stay out of the results."""
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # it prints a stack trace on SIGTERM
     from rollmill._progress import Progress
 
     progress = Progress()
-    try:
-        with contextlib.redirect_stdout(sys.stderr), contextlib.closing(progress):
-            yield progress
-    finally:
-        if progress.summary:
-            print(summary_text(progress.summary), flush=True)
+    with contextlib.redirect_stdout(sys.stderr), contextlib.closing(progress):
+        yield progress
 
 
 @app.command()
@@ -281,4 +279,11 @@ def verify(run: Run) -> None:
 
 
 def main() -> None:
-    app(prog_name="rollmill")
+    try:
+        app(prog_name="rollmill")
+    except SystemExit as end:
+        # On its way out, Arrow would wait for a call to a silent store.
+        if any(thread.name == "rollmill-store" for thread in threading.enumerate()):
+            sys.stdout.flush()
+            os._exit(int(end.code or 0))
+        raise

@@ -20,6 +20,8 @@ from rollmill.runtime.config import RunConfig
 from rollmill.runtime.scheduler import Receiver, Scheduler
 from rollmill.runtime.sizing import slots_per_actor
 
+_HEADLESS = 30.0  # after 60 s, Ray ends this process without a word
+
 
 class Crew:
     instance: Instance
@@ -90,6 +92,13 @@ class Crew:
         with contextlib.closing(Lane()) as lane:  # the call blocks for as long as the head is away
             while True:
                 await asyncio.sleep(2)
-                with contextlib.suppress(Exception):
-                    room = await lane.call(lambda: room_for_actors(self._config.resources))
-                    self._grow(self._slots_for(room))
+                try:
+                    async with asyncio.timeout(_HEADLESS):
+                        room = await lane.call(lambda: room_for_actors(self._config.resources))
+                except TimeoutError:
+                    log.warning("head_lost", seconds=_HEADLESS)
+                    self.scheduler.stop(f"the cluster's head has not answered for {_HEADLESS:g} s")
+                    return
+                except Exception:
+                    continue
+                self._grow(self._slots_for(room))

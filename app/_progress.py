@@ -1,16 +1,20 @@
 """A run's progress on stderr: a live bar on a terminal, plain lines anywhere else."""
 
+import contextlib
 import json
+import os
 import sys
 import time
 from collections import Counter, deque
+from collections.abc import Iterator
+from typing import TextIO
 
 from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from rollmill._printing import latencies, number, one_line
+from rollmill._printing import latencies, number, one_line, summary_text
 from rollmill.runtime.summary import Onlooker, RunSummary
 
 _WARNINGS_OF_A_KIND = 3
@@ -18,10 +22,23 @@ _RATE_WINDOW = 60.0
 _UNSHOWN = ("event", "level", "timestamp", "run")
 
 
+@contextlib.contextmanager
+def _if_writable(stream: TextIO) -> Iterator[None]:
+    """A closed pipe or a lost terminal must not end the run."""
+    try:
+        yield
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _say(line: str) -> None:
+    with _if_writable(sys.stderr):
+        print(line, file=sys.stderr, flush=True)
+
+
 class Progress(Onlooker):
     def __init__(self) -> None:
-        self.summary: RunSummary | None = None
-        """The last one, once the run has ended."""
+        self._stdout = sys.stdout
         console = Console(file=sys.stderr)
         is_live = sys.stderr.isatty() and not console.is_dumb_terminal
         self._live = Live(console=console, auto_refresh=False, transient=True) if is_live else None
@@ -38,16 +55,19 @@ class Progress(Onlooker):
     def _draw(self, line: str, done: int, planned: int) -> None:
         now = time.monotonic()
         if self._live:
-            self._live.start()
-            self._live.update(Group(ProgressBar(planned, done), Text(f"\n{line}")), refresh=True)
+            with _if_writable(sys.stderr):
+                self._live.start()
+                self._live.update(Group(ProgressBar(planned, done), Text(f"\n{line}")), refresh=True)
         elif now >= self._next_line:  # often at first, and once a minute in a night's log
             self._next_line = now + min(60.0, max(5.0, (now - self._started) / 10))
-            print(line, file=sys.stderr, flush=True)
+            _say(line)
 
     def _line(self, summary: RunSummary) -> str:
         samples = self._samples
         while samples and (
-            not summary.seconds or (len(samples) > 1 and samples[1][0] < summary.seconds - _RATE_WINDOW)
+            not summary.seconds
+            or samples[0][2] > summary.steps
+            or (len(samples) > 1 and samples[1][0] < summary.seconds - _RATE_WINDOW)
         ):
             samples.popleft()
         samples.append((summary.seconds, summary.episodes + summary.failed, summary.steps))
@@ -75,18 +95,20 @@ class Progress(Onlooker):
         name = str(event.get("event"))
         self._warnings[name] += 1
         if self._warnings[name] <= _WARNINGS_OF_A_KIND:
-            details = ", ".join(f"{key} {value}" for key, value in event.items() if key not in _UNSHOWN)
-            more = " (further ones go to the log only)" if self._warnings[name] == _WARNINGS_OF_A_KIND else ""
-            print(
-                f"warning: {one_line(name.replace('_', ' ') + ': ' + details, 400)}{more}", file=sys.stderr, flush=True
+            details = ", ".join(
+                f"{key} {value}" for key, value in event.items() if key not in _UNSHOWN and value != "driver"
             )
+            more = " (further ones go to the log only)" if self._warnings[name] == _WARNINGS_OF_A_KIND else ""
+            _say(f"warning: {one_line(name.replace('_', ' ') + ': ' + details, 400)}{more}")
 
     def end(self, summary: RunSummary) -> None:
-        self.summary = summary
         if not self._live and summary.seconds:
-            print(self._line(summary), file=sys.stderr, flush=True)
+            _say(self._line(summary))
         self.close()
+        with _if_writable(self._stdout):  # now, since Ray's shutdown may be long, or never end
+            print(summary_text(summary), file=self._stdout, flush=True)
 
     def close(self) -> None:
         if self._live:
-            self._live.stop()
+            with _if_writable(sys.stderr):
+                self._live.stop()

@@ -13,10 +13,16 @@ def divide(a: float, b: float) -> float:
     return a / b
 
 
-if __name__ == "__main__":
-    from mcp.server.fastmcp import FastMCP
+if __name__ == "__main__":  # over stdio; or over HTTP, if given a port
+    port = {"port": int(sys.argv[1])} if sys.argv[1:] else {}
+    try:
+        from mcp.server.mcpserver import MCPServer
 
-    server = FastMCP("calculator", log_level="WARNING", port=int(sys.argv[1]) if sys.argv[1:] else 8000)
+        server, options = MCPServer("calculator", log_level="WARNING"), port
+    except ImportError:  # version 1 of the SDK
+        from mcp.server.fastmcp import FastMCP
+
+        server, options = FastMCP("calculator", log_level="WARNING", **port), {}
     for function in (multiply, divide):
         server.tool()(function)
-    server.run("streamable-http" if sys.argv[1:] else "stdio")
+    server.run("streamable-http" if port else "stdio", **options)

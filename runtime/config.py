@@ -186,8 +186,6 @@ class RunConfig(Section):
             return None
         if not isinstance(value, str | Path) or value == "":
             raise ValueError(f"should be a folder, or an s3:// or gs:// URL, not {value!r:.80}")
-        if isinstance(value, Path) and str(value).startswith(("s3:/", "gs:/")):
-            raise ValueError("a URL must be given as text, not as a Path")
         return value if "://" in str(value) else Path(value)
 
     def _locate(self, path: Path) -> Path:

@@ -231,7 +231,8 @@ class Scheduler:
         elif report.failures and self._is_mostly_failing():
             cause = backlog.causes.most_common(1)[0][0]
             self.stop(
-                f"{backlog.failed} episodes have failed, which is over limits.max_failure_rate; most with {cause}"
+                f"{backlog.failed} episodes have failed and {self._receiver.episodes} succeeded, which is over "
+                f"limits.max_failure_rate (set it to 1 to go on regardless); most with {cause}"
             )
 
     def _is_mostly_failing(self) -> bool:

@@ -71,6 +71,8 @@ class AsyncTextArenaEnvironment(AsyncEnvironment):
         news, (rewards, outcomes) = self._news(self._seat), self._game.close()
         outcome = (outcomes or {}).get(self._seat, {})
         reward = (rewards or {}).get(self._seat)
+        if isinstance(reward, str):  # on an invalid move, some games swap the reward and the reason
+            reward, outcome["reason"] = float(outcome["reason"].rpartition(" ")[2]), f"Invalid Move: {reward}"
         text = "\n".join(filter(None, (news, outcome.get("reason"))))
         return Observation(text, float("nan") if reward is None else reward, done=True, metadata=outcome)
 

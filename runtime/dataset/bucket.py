@@ -4,10 +4,12 @@ import contextlib
 import io
 import itertools
 import os
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from typing import BinaryIO
+from concurrent.futures import Future, wait
+from typing import BinaryIO, TypeVar
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import pyarrow as pa
@@ -20,6 +22,25 @@ from rollmill.runtime.dataset.folder import STAGING, RunFolder
 from rollmill.runtime.dataset.lease import Lease, put
 
 _OUTAGE = 60.0  # a store that is away for less than this only holds the run back
+_BRIEFLY = 5.0
+_SLOWEST_UPLOAD = 2**18  # bytes a second
+T = TypeVar("T")
+
+
+def _within(seconds: float, call: Callable[[], T]) -> T:
+    """The stores' clients can wait for many minutes on one that has fallen silent, and cannot be interrupted."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="rollmill-store", daemon=True).start()
+    if not wait([outcome], seconds).done:
+        raise TimeoutError(f"the store gave no answer within {seconds:.0f} s")
+    return outcome.result()
 
 
 def open_folder(location: str | os.PathLike[str]) -> RunFolder:
@@ -54,7 +75,7 @@ class BucketFolder(RunFolder):
 
     def names_in(self, folder: str = "") -> list[str]:
         selector = pyarrow.fs.FileSelector(f"{self.root}/{folder}".rstrip("/"), allow_not_found=True)
-        return sorted(entry.base_name for entry in self.filesystem.get_file_info(selector))
+        return sorted(entry.base_name for entry in _within(_OUTAGE, lambda: self.filesystem.get_file_info(selector)))
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
@@ -65,18 +86,21 @@ class BucketFolder(RunFolder):
         try:
             yield
         finally:
-            self._lease.release()
+            with contextlib.suppress(OSError):
+                _within(_BRIEFLY, self._lease.release)
 
     def publish(self, name: str, write: Callable[[BinaryIO], object]) -> None:
         write(content := io.BytesIO())  # in memory first: closing an upload publishes it, however far it got
         while True:
+            began = time.monotonic()
+            patience = max(_BRIEFLY, (self._away_since or began) + _OUTAGE - began) + content.tell() / _SLOWEST_UPLOAD
             try:
-                self._publish_once(name, content.getbuffer())
+                _within(patience, lambda: self._publish_once(name, content.getbuffer()))
                 self._away_since = None
                 return
             except OSError as error:
                 if self._away_since is None:
-                    self._away_since = time.monotonic()
+                    self._away_since = began
                     log.warning("output_unreachable", cause=str(error), patience=_OUTAGE)
                 if time.monotonic() - self._away_since >= _OUTAGE:
                     raise
@@ -95,4 +119,5 @@ class BucketFolder(RunFolder):
 
     def add_to_log(self, name: str, text: str) -> None:
         """An object cannot be added to, so a log is a series of them."""
-        put(self.filesystem, f"{self.root}/logs/{name}-{next(self._log_numbers):05d}.jsonl", text.encode())
+        path = f"{self.root}/logs/{name}-{next(self._log_numbers):05d}.jsonl"
+        _within(_BRIEFLY, lambda: put(self.filesystem, path, text.encode()))

@@ -41,6 +41,8 @@ class RunFolder:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.location: Path | str = Path(path).expanduser()
+        if {"s3:", "gs:"} & set(Path(path).parts):
+            raise ConfigError(f"{path}: a bucket's URL needs two slashes, as in s3://bucket/folder")
         self.filesystem, self.root = pyarrow.fs.LocalFileSystem(), os.path.abspath(self.location)
 
     def __str__(self) -> str:
@@ -84,7 +86,8 @@ class RunFolder:
     def earlier_manifest(self) -> dict[str, Any] | None:
         """That of the run to resume; None if the folder is free. Changes nothing."""
         try:
-            names = set(self.names_in()) - _NOT_CONTENT
+            names = set(self.names_in())
+            names -= _NOT_CONTENT | ({"logs"} if _LOCK in names else set())  # a first start on a full disk leaves these
         except OSError as error:
             raise ConfigError(f"the output {self} cannot be used: {error.strerror or error}") from None
         if names and "run.json" not in names:

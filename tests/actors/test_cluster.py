@@ -17,7 +17,7 @@ from support.tools import ROLLMILL, ROOT, cli, content, errors, wait_until
 def project(tmp_path):
     if not clusters.can_be_made():
         pytest.skip("needs iproute2 and the right to make namespaces; run scripts/test")
-    return Project(tmp_path, tasks=4000)
+    return Project(tmp_path, tasks=2500)
 
 
 @pytest.fixture

@@ -110,7 +110,8 @@ def test_a_second_run_is_refused_and_a_killed_one_leaves_nothing_in_the_way(tmp_
         run.kill()
     wait_until(lambda: not gated.survivors(), 30)
     gated.gate.touch()
-    assert cli("run", gated.config).returncode == 0
+    with open("/dev/full", "w") as full:  # nor does a log that cannot be written
+        assert subprocess.run([ROLLMILL, "run", gated.config], stderr=full, timeout=240).returncode == 0
     assert sorted(episode.task_index for episode in rollmill.load(gated.output)) == list(range(8))
 
 

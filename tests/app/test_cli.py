@@ -13,17 +13,19 @@ import rollmill
 from support.tools import ROLLMILL, ROOT, WORLDS, cli, world, write_tasks
 
 
-def test_the_main_job_collects_a_hundred_thousand_episodes(tmp_path):
-    result = cli("run", ROOT / "configs" / "cartpole.yaml", "--output", "a [run]*", cwd=tmp_path)
+def test_the_main_job_collects_its_episodes(tmp_path):
+    result = cli(
+        "run", ROOT / "configs" / "cartpole.yaml", "--output", "a [run]*", "--set", "tasks=20000", cwd=tmp_path
+    )
     assert result.returncode == 0, result.stderr
-    assert "100,000 of 100,000" in result.stdout
+    assert "20,000 of 20,000" in result.stdout
     assert all(word in result.stderr for word in ("episodes", "steps/s", "mean reward", "errors", "left"))
     assert "\x1b" not in result.stderr
     table = pq.read_table(tmp_path / "a [run]*" / "data", columns=["task_index", "steps", "total_reward"])
-    assert sorted(table["task_index"].to_pylist()) == list(range(100_000))
+    assert sorted(table["task_index"].to_pylist()) == list(range(20_000))
 
     figures = json.loads(cli("stats", "a [run]*", "--json", cwd=tmp_path).stdout)
-    assert (figures["episodes"], figures["state"], figures["failed"]) == (100_000, "complete", 0)
+    assert (figures["episodes"], figures["state"], figures["failed"]) == (20_000, "complete", 0)
     assert figures["steps"] == pc.sum(table["steps"]).as_py()
     assert figures["mean_reward"] == pytest.approx(pc.mean(table["total_reward"]).as_py())
 

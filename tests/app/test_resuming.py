@@ -5,6 +5,7 @@ import pytest
 
 import rollmill
 from rollmill.runtime.dataset import sink
+from rollmill.runtime.dataset.folder import RunFolder
 from support.tools import CARTPOLE, content, log_events, world, write_tasks
 
 
@@ -79,3 +80,8 @@ def test_a_full_disk_stops_the_run_resumably_with_true_counts(collect, monkeypat
     assert (summary.complete, summary.episodes, episodes) == (False, 0, [])
     assert "No space left on device" in summary.stopped
     assert collect(CARTPOLE, tasks=50)[0].complete
+
+    with monkeypatch.context() as patch, pytest.raises(rollmill.ConfigError, match="No space left"):
+        patch.setattr(RunFolder, "write_manifest", run_out_of_space)
+        collect(CARTPOLE, output="full from the start")
+    assert collect(CARTPOLE, output="full from the start")[0].complete

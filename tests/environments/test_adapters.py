@@ -135,6 +135,11 @@ def test_textarena_games_that_share_an_actor_equal_their_solo_runs(collect):
     assert sum(episode.steps for episode in episodes) > 50
 
 
+def test_an_invalid_move_is_the_policys_even_in_a_game_that_swaps_reward_and_reason():
+    episode = rollmill.rollout(rollmill.make_environment("textarena", id="ThreeCardMonte-v0"), lambda _: "?", seed=1)
+    assert (episode.terminated, episode.total_reward) == (True, 0) and "Bad action" in episode.observations[-1]
+
+
 def test_a_two_player_game_against_a_script_or_a_model(run_config, collect, model):
     episodes = run_config("textarena.yaml")
     assert {e.infos[0]["player"] for e in episodes} == {0, 1} and {e.total_reward for e in episodes} >= {-1, 1}

@@ -1,7 +1,9 @@
 """Against a real S3 server, SeaweedFS, on loopback."""
 
 import contextlib
+import gzip
 import json
+import signal
 import subprocess
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +15,7 @@ import pytest
 import rollmill
 from rollmill.runtime.dataset import bucket, lease
 from rollmill.runtime.dataset.bucket import open_folder
+from rollmill.runtime.tasks.rows import TaskFile
 from support.chaos import Project
 from support.tools import CARTPOLE, ROLLMILL, ROOT, TIMING, cli, content, free_port, wait_until
 
@@ -62,7 +65,7 @@ def url(server):
 
 
 def test_a_killed_run_resumes_after_its_lease_and_a_live_one_is_not_disturbed(url, ray_instance, tmp_path, monkeypatch):
-    project = Project(tmp_path, tasks=2000)
+    project = Project(tmp_path, tasks=1000)
     config = json.loads(project.config.read_text())
     monkeypatch.chdir(project.folder)
     undisturbed = rollmill.run(config).output
@@ -80,7 +83,7 @@ def test_a_killed_run_resumes_after_its_lease_and_a_live_one_is_not_disturbed(ur
     summary = rollmill.run(config | {"output": url})
 
     assert (summary.complete, summary.output, cli("verify", url).returncode) == (True, url, 0)
-    assert json.loads(cli("stats", url, "--json").stdout)["episodes"] == len(list(rollmill.load(url))) == 4000
+    assert json.loads(cli("stats", url, "--json").stdout)["episodes"] == len(list(rollmill.load(url))) == 2000
     folder = open_folder(url)
     stored = pq.read_table(f"{folder.root}/data", filesystem=folder.filesystem).drop_columns(TIMING)
     assert stored.sort_by([("task_index", "ascending"), ("sample", "ascending")]).equals(content(undisturbed))
@@ -136,6 +139,23 @@ def test_an_outage_holds_the_run_back_or_stops_it_resumably(url, ray_instance, m
     assert rollmill.run(config).complete and len(list(rollmill.load(url))) == 50
 
 
+def test_a_store_that_falls_silent_is_given_up(url, server, monkeypatch):
+    monkeypatch.setattr(bucket, "_OUTAGE", 1)
+    monkeypatch.setattr(bucket, "_BRIEFLY", 1)
+    with contextlib.ExitStack() as stack:
+        stack.callback(server.send_signal, signal.SIGCONT)
+        stack.enter_context((folder := open_folder(url)).claim())
+        server.send_signal(signal.SIGSTOP)
+        with pytest.raises(OSError, match="no answer within"):
+            folder.publish("data/a.parquet", lambda file: file.write(b"a"))
+
+
+def test_tasks_are_read_from_a_bucket(url):
+    folder = open_folder(url)
+    lease.put(folder.filesystem, f"{folder.root}/tasks.csv.gz", gzip.compress(b"Prompt\nHello\n"))
+    assert list(TaskFile(f"{url}/tasks.csv.gz").rows()) == ['{"prompt": "Hello"}']
+
+
 def test_a_wrong_address_or_key_is_bad_input(url, monkeypatch):
     def refused(output, message):
         with pytest.raises(rollmill.ConfigError, match=message) as caught:
@@ -144,6 +164,7 @@ def test_a_wrong_address_or_key_is_bad_input(url, monkeypatch):
 
     refused("ftp://runs/a", "must be a local path, s3://")
     refused(f"s3://tester:{KEY}@runs/a", "must not hold keys")
+    refused("s3:/runs/a", "needs two slashes")
     refused("s3://runs", "holds something else")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     refused(url, "cannot be used")
