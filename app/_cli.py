@@ -131,13 +131,11 @@ def check(
     overrides: Overrides = None,
 ) -> None:
     """Try a config on a few episodes in this process, and say what is wrong."""
-    with _exit_codes(), _progress() as progress:
+    with _exit_codes(), _progress():
         from rollmill._checking import check
         from rollmill.runtime.config_file import load_config
-        from rollmill.runtime.recorder import Journal
 
-        with Journal(progress.warn):
-            report = check(load_config(config, overrides or (), needs_output=False), episodes=episodes)
+        report = check(load_config(config, overrides or (), needs_output=False), episodes=episodes)
     print(printable(str(report)))
     raise typer.Exit(0 if report.ok else 1)
 

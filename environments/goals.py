@@ -1,5 +1,7 @@
 """What the web, shell and file environments share: a goal from the task, and `finish` to end on."""
 
+import contextlib
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,16 @@ def with_goal(data: dict[str, Any], task: Task | None) -> dict[str, Any]:
     """A first observation, with the task's prompt where a policy that is a plain function can see it."""
     prompt = (task or {}).get("prompt")
     return {"goal": prompt, **data} if isinstance(prompt, str) else data
+
+
+def options_of(task: Task | None) -> dict[str, Any]:
+    """The task's `options` field, which in a table is JSON text."""
+    options = (task or {}).get("options") or {}
+    with contextlib.suppress(ValueError):
+        options = json.loads(options) if isinstance(options, str) else options
+    if not isinstance(options, dict):
+        raise ConfigError(f"a task's options must be a mapping, not {options!r:.80}")
+    return options
 
 
 def cut(text: str, limit: int, advice: str = "") -> str:

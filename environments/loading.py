@@ -177,7 +177,9 @@ def functions_in(file: str, locate_file: Callable[[str], Path]) -> list[Callable
     """The public ones that it defines itself."""
     module = _import(file, locate_file)
     own = (
-        value for value in vars(module).values() if inspect.isfunction(value) and value.__module__ == module.__name__
+        value
+        for value in vars(module).values()
+        if callable(value) and inspect.isfunction(inspect.unwrap(value)) and value.__module__ == module.__name__
     )
     if not (public := [function for function in own if not function.__name__.startswith("_")]):
         raise ConfigError(f"{file} defines no public function")

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import itertools
+import json
 import random
 import sys
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 from gymnasium.utils.env_checker import data_equivalence
 
+from rollmill.environments import logs
 from rollmill.environments.errors import ConfigError
 from rollmill.policies.ledger import Ledger
 from rollmill.runtime import sources
@@ -34,7 +36,6 @@ _FLAGGED = {
     "reward_not_finite": "a reward is NaN or infinite, so the episode is ungraded",
     "metadata_replaced": "metadata holds an object that cannot be stored; use text, numbers, lists and dicts",
     "text_replaced": "some text is not valid Unicode, and would be stored with replacement characters",
-    "close_failed": "close raised, or hung",
     "shared_random": "slow code draws from the global random generators, which episodes share; use random.Random(seed)",
 }
 
@@ -56,8 +57,10 @@ class CheckReport:
 
 
 async def check(config: RunConfig, episodes: int) -> CheckReport:
+    report = CheckReport()
+    logs.destination.set(logs.Destination(lambda line: report.notes.extend(_warning_in(line)), {}))
     with contextlib.closing(open_tasks(config)) as tasks, _random_state_kept():
-        prepared, report = await prepare(config), CheckReport()
+        prepared = await prepare(config)
         prepared.check_tasks(tasks)
         try:
             await prepared.preflight()
@@ -65,9 +68,17 @@ async def check(config: RunConfig, episodes: int) -> CheckReport:
             return CheckReport(problems=[f"the model cannot be used: {error}"])
         rows = itertools.islice(itertools.cycle(itertools.islice(tasks.rows(), episodes)), episodes)
         jobs = [Job((0, index, 0), row) for index, row in enumerate(rows)]
+        if jobs[0].task != NO_ROW and json.loads(jobs[0].task).get("prompt") is None:
+            report.notes.append("the tasks have no prompt, so a model is given no goal; tasks.columns can name one")
         await _Inspection(prepared, report).run(jobs)
         report.problems, report.notes = list(dict.fromkeys(report.problems)), list(dict.fromkeys(report.notes))
         return report
+
+
+def _warning_in(line: str) -> list[str]:
+    event = json.loads(line)
+    details = ", ".join(f"{key} {value}" for key, value in event.items() if key not in ("event", "level", "timestamp"))
+    return [f"{event['event'].replace('_', ' ')}: {details}"] if event["level"] == "warning" else []
 
 
 @contextlib.contextmanager
@@ -111,6 +122,9 @@ class _Inspection:
             while len(played) + len(failures) < len(jobs):
                 report, unsent = await worker.exchange(unsent, slots), []
                 failures += report.failures
+                for event in map(json.loads, report.log_lines):
+                    if event["event"] == "close_failed":
+                        self._report.problems.append(f"close failed: {event['error']}")
                 for rows in report.rows:
                     played += episodes_in(pa.ipc.read_record_batch(rows, episode_schema(codecs)), codecs)
                 if report.stop:
@@ -135,6 +149,8 @@ class _Inspection:
             )
         if episode.steps and all(info.get("error") is True for info in episode.infos[1:]):
             notes.append("in some episodes, every action was refused")
+        if episode.infos[-1].get("opponent_forfeited"):
+            notes.append("the opponent lost a game by invalid moves")
         notes += [f"some episodes have the flag {flag}" for flag in episode.flags if flag not in _FLAGGED]
 
     def _look_at_speed(self, played: list[Rollout]) -> None:

@@ -133,6 +133,13 @@ class TaskSource(Section):
             raise ValueError("give either a path, or a Hugging Face dataset's name")
         if self.path and "://" not in str(self.path):
             self.path = Path(self.path)
+        for field, column in self.columns.items():
+            if (
+                column in ("prompt", "answer", "id")
+                and field not in ("prompt", "answer", "id")
+                and field != field.lower()
+            ):
+                raise ValueError(f"columns goes from the field to the file's column; write {column}: {field}")
         if isinstance(self.shuffle, bool):
             self.shuffle = 0 if self.shuffle else None
         return self

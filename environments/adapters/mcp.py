@@ -5,6 +5,7 @@ import base64
 import contextlib
 import json
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -102,7 +103,10 @@ class AsyncMCPEnvironment(ServedEnvironment):
             http = require("mcp.client.streamable_http", "mcp")
             client = await stack.enter_async_context(http.create_mcp_http_client(headers=self._headers))
             return await stack.enter_async_context(http.streamable_http_client(self._url, http_client=client))
-        launch = {"command": self._command[0], "args": self._command[1:], "env": self._variables, "cwd": self.workspace}
+        # The SDK gives the server a process group, but ends only the server if that leaves by itself.
+        stack.callback(_end_group, note := self._space.root.with_name("pid") if self._space else Path())
+        wrapped = ["-c", 'echo $$ > "$0"; exec "$@"', str(note), *self._command]
+        launch = {"command": "/bin/sh", "args": wrapped, "env": self._variables, "cwd": self.workspace}
         return await stack.enter_async_context(
             self._sdk.stdio_client(self._sdk.StdioServerParameters(**launch), complaints)
         )
@@ -152,6 +156,12 @@ class AsyncMCPEnvironment(ServedEnvironment):
             await asyncio.gather(keeper, return_exceptions=True)
         if space:
             await asyncio.to_thread(space.close)
+
+
+def _end_group(note: Path) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        if (leader := int(note.read_text())) > 1 and leader != os.getpgrp():
+            os.killpg(leader, signal.SIGKILL)
 
 
 def _plain(model: Any) -> Any:

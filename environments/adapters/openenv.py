@@ -16,7 +16,7 @@ import aiohttp
 from rollmill.environments.adapters.served import ServedEnvironment
 from rollmill.environments.blocking import BlockingForm
 from rollmill.environments.errors import ConfigError, InvalidAction, RollmillError, explain
-from rollmill.environments.goals import with_goal
+from rollmill.environments.goals import options_of, with_goal
 from rollmill.environments.runs import queueing
 from rollmill.environments.sizes import LARGEST_VALUE
 from rollmill.environments.values import ActionSpec, Observation, Task
@@ -64,7 +64,7 @@ class AsyncOpenEnvEnvironment(ServedEnvironment):
     async def reset(self, *, seed: int | None = None, task: Task | None = None) -> Observation:
         await self._end_session()
         session, deadline, pause = await self._read_schema(), monotonic() + self._queue_timeout, 0.02
-        options = ({} if seed is None else {"seed": seed}) | ((task or {}).get("options") or {})
+        options = ({} if seed is None else {"seed": seed}) | options_of(task)
         while True:
             self._socket = await session.ws_connect(f"{self.url}/ws", max_msg_size=LARGEST_VALUE)
             try:
@@ -82,8 +82,25 @@ class AsyncOpenEnvEnvironment(ServedEnvironment):
         return Observation(with_goal(first.data, task), done=first.done, metadata=first.metadata)
 
     async def _call(self, tool: str, parameters: dict[str, Any]) -> Observation:
-        wrapped = {"type": "call_tool", "tool_name": tool, "arguments": parameters}
-        return await self._ask("step", wrapped if self._lists_tools else parameters)
+        if not self._lists_tools:
+            return await self._ask("step", parameters)
+        seen = await self._ask("step", {"type": "call_tool", "tool_name": tool, "arguments": parameters})
+        error, result = seen.data.get("error"), seen.data.get("result")
+        if error and error.get("error_type") in ("transport_error", "timeout"):
+            raise RollmillError(f"the server at {self.url} says: {error.get('message')}")
+        if error:
+            seen.data, seen.metadata = {"error": error.get("message")}, seen.metadata | {"error": True}
+        elif isinstance(result, dict) and isinstance(parts := result.get("content"), list):
+            seen.data = "\n".join(part.get("text", f"<{part.get('type')}>") for part in parts)
+        return seen
+
+    def _check_task(self, task: Task) -> None:
+        options_of(task)
+
+    def _is_about(self, action: dict[str, Any], faults: list[Any]) -> bool:
+        """The server reports a fault in its own observation under the same code as one in the action."""
+        fields = {*action, *(name for tool in self._tools for name in tool.parameters.get("properties", ()))}
+        return len(self._tools) > 1 or all(not fault["loc"] or fault["loc"][0] in fields for fault in faults)
 
     async def _ask(self, kind: str, data: dict[str, Any]) -> Observation:
         assert self._socket
@@ -95,7 +112,11 @@ class AsyncOpenEnvEnvironment(ServedEnvironment):
         reply = json.loads(message.data)
         answer = reply["data"]
         if reply["type"] == "error":
-            if answer.get("code") == "VALIDATION_ERROR" and kind == "step":
+            if (
+                answer.get("code") == "VALIDATION_ERROR"
+                and kind == "step"
+                and self._is_about(data, answer.get("errors", ()))
+            ):
                 faults = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in answer.get("errors", ()))
                 raise InvalidAction(f"Invalid parameters: {'; '.join(faults) or answer.get('message')}")
             failure = _Full if answer.get("code") == "CAPACITY_REACHED" else RollmillError

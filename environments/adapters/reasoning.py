@@ -15,6 +15,7 @@ from rollmill.environments.adapters.extras import require
 from rollmill.environments.base import AsyncEnvironment
 from rollmill.environments.blocking import BlockingForm
 from rollmill.environments.errors import ConfigError, RollmillError, explain, suggest
+from rollmill.environments.goals import options_of
 from rollmill.environments.question import answer_in
 from rollmill.environments.runs import queueing
 from rollmill.environments.sharing import shared
@@ -45,9 +46,9 @@ class AsyncReasoningGymEnvironment(AsyncEnvironment):
         name, known = task.get("dataset") or self._dataset, self._gym.factory.DATASETS
         if name not in known:
             raise ConfigError(
-                f"dataset must name a generator, as a setting or in each task. {suggest(str(name), known)}"
+                f"dataset must name a generator, as a setting or in each task. {suggest(str(name or ''), known)}"
             )
-        settings = self._settings | (task.get("options") or {})
+        settings = self._settings | options_of(task)
         try:
             if name == "composite":
                 parts = [{"weight": 1, "config": {}} | part for part in settings.get("datasets", ())]

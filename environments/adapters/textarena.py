@@ -66,10 +66,16 @@ class AsyncTextArenaEnvironment(AsyncEnvironment):
 
     async def step(self, action: Any) -> Observation:
         # An opponent can forfeit before the first move. The reward still needs a step to belong to.
-        if not (self._is_over or self._game.step(str(action))[0] or await self._let_opponent_move()):
-            return Observation(self._news(self._seat))
+        is_over = self._is_over or self._game.step(str(action))[0]
+        is_refused = not is_over and getattr(self._bare.state, "error_count", 0) > 0
+        if not (is_over or await self._let_opponent_move()):
+            return Observation(self._news(self._seat), metadata={"error": True} if is_refused else None)
         news, (rewards, outcomes) = self._news(self._seat), self._game.close()
         outcome = (outcomes or {}).get(self._seat, {})
+        if outcome.get("invalid_move"):
+            outcome["error"] = True
+        elif self._opponent and (outcomes or {}).get(1 - self._seat, {}).get("invalid_move"):
+            outcome["opponent_forfeited"] = True
         reward = (rewards or {}).get(self._seat)
         if isinstance(reward, str):  # on an invalid move, some games swap the reward and the reason
             reward, outcome["reason"] = float(outcome["reason"].rpartition(" ")[2]), f"Invalid Move: {reward}"

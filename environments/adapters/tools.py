@@ -14,6 +14,7 @@ from rollmill.environments.values import Observation, Task
 
 # What bad arguments cause. Any other, such as a lost connection, is a failure of the machinery.
 _MISTAKES = (ValueError, TypeError, LookupError, ArithmeticError)
+_TYPES = "Its parameters need names, and types with a JSON form, such as str, int, list[str], Literal or a dataclass."
 
 
 class ToolsEnvironment(GoalEnvironment):
@@ -30,7 +31,8 @@ class ToolsEnvironment(GoalEnvironment):
                 declaration = Declaration(function)
                 name = declaration.spec.name.lower()
             except (TypeError, NameError, AttributeError) as error:
-                raise ConfigError(f"{getattr(function, '__name__', function)} cannot be a tool: {error}") from None
+                label, cause = getattr(function, "__name__", function), str(error).partition(" requires")[0]
+                raise ConfigError(f"{label} cannot be a tool: {cause}. {_TYPES}") from None
             if name in self._tools or name == "finish":
                 raise ConfigError(f'there is already a tool called "{name}"')
             self._tools[name] = declaration

@@ -15,6 +15,7 @@ from rollmill.environments.errors import ConfigError, explain, suggest
 from rollmill.environments.secrets import redact
 from rollmill.environments.sizes import LARGEST_TASK, TOO_DEEP, too_large
 from rollmill.runtime.config import TaskSource
+from rollmill.runtime.tasks.fields import plain_name
 from rollmill.runtime.tasks.tables import read_table
 from rollmill.runtime.text_files import JSON, Source, lines_of, open_bytes, open_text, require_text
 from rollmill.runtime.yaml_files import Loader, problem_in
@@ -29,13 +30,17 @@ def reader_for(source: Source, wanted: TaskSource) -> tuple[Rows, str]:
     """The rows, and whether their numbers count lines or rows."""
     if wanted.dataset or (isinstance(source, Path) and source.is_dir()):
         return _hugging_face(source, wanted), "row"
+    if wanted.split or wanted.subset:
+        raise ConfigError(
+            f"{source}: tasks.split and tasks.subset are for a Hugging Face dataset, and this is one file"
+        )
     name = source.name if isinstance(source, Path) else source.partition("?")[0]
     ending = PurePosixPath(name.lower().removesuffix(".gz")).suffix
     match ending:
         case ".csv" | ".tsv" | ".tab":
             return read_table(source, ",;\t|" if ending == ".csv" else "\t,;|", wanted.columns.values()), "line"
         case ".yaml" | ".yml":
-            return _yaml(source), "line"
+            return _yaml(source, wanted.columns), "line"
         case ".parquet":
             return _parquet(source), "row"
         case ".json" | ".jsonl" | ".ndjson":
@@ -116,7 +121,9 @@ def _json_values(source: Source) -> Rows:
                     raise _refusal(source, line, error) from None
             first, line, at = line, line + text.count("\n", at, end), end
             if not (is_list or count or next_character()) and _holds_rows(value):
-                raise _refusal(source, first, "the file must be a list of tasks, not an object that holds them")
+                raise _refusal(
+                    source, first, "the file must be a list of tasks, not one object (in pandas, orient='records')"
+                )
             yield first, value
         at += is_list
         if next_character():
@@ -131,8 +138,9 @@ def _holds_rows(value: Any) -> bool:
     return any("role" not in items[0] for items in lists) or (is_by_column and not lists)
 
 
-def _yaml(source: Source) -> Rows:
+def _yaml(source: Source, columns: dict[str, str]) -> Rows:
     """A list of mappings, or a mapping in each document."""
+    names = {plain_name(columns.get(field, field)) for field in ("id", "prompt", "answer")}
     with open_text(source) as file:
         try:
             loader: Any = Loader(file, "", LARGEST_TASK)
@@ -141,7 +149,8 @@ def _yaml(source: Source) -> Rows:
                 is_list = loader.check_event(yaml.SequenceStartEvent) and loader.get_event()
                 while not loader.check_event(yaml.SequenceEndEvent, yaml.DocumentEndEvent):
                     node = loader.compose_node(None, None)
-                    line, row = node.start_mark.line + 1, _as_typed(node, loader.construct_document(node))
+                    _keep_as_typed(node, names)
+                    line, row = node.start_mark.line + 1, loader.construct_document(node)
                     if not is_list and _holds_rows(row):
                         raise _refusal(source, line, "the file must be a list of tasks, not a mapping that holds them")
                     if row is not None:
@@ -152,12 +161,13 @@ def _yaml(source: Source) -> Rows:
             raise ConfigError(f"{source}{problem_in(error)}") from None
 
 
-def _as_typed(node: yaml.Node, row: Any) -> Any:
+def _keep_as_typed(row: yaml.Node, names: set[str]) -> None:
     """An id `1.10` is not 1.1, nor an answer `1e3` 1000.0."""
-    for key, value in node.value if isinstance(row, dict) else ():
-        if key.value in ("id", "prompt", "answer") and type(row[key.value]) in (int, float):
-            row[key.value] = row[key.value] if str(row[key.value]) == value.value else value.value
-    return row
+    for key, value in row.value if isinstance(row, yaml.MappingNode) else ():
+        if plain_name(str(key.value)) in names:
+            for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                if item.tag.endswith((":int", ":float")) and not re.fullmatch(r"-?\d+(\.(0|\d*[1-9]))?", item.value):
+                    item.tag = "tag:yaml.org,2002:str"
 
 
 def _parquet(source: Source) -> Rows:

@@ -20,13 +20,16 @@ Record = tuple[int, list[str]]
 def read_table(source: Source, separators: str, wanted: Iterable[str]) -> Iterator[tuple[int, Any]]:
     """`separators` are the candidates, the likeliest first. `wanted` are the columns that the config names."""
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_TASK))
-    named = {*KNOWN, *map(plain_name, wanted)}
+    asked = set(map(plain_name, wanted))
+    named = {*KNOWN, *asked}
     with open_text(source) as file:
         lines = lines_of(file, source)
         sample = list(itertools.islice(lines, _SAMPLED_LINES))
+        if re.match(r"(?i)\s*(<!doctype html|<html|version https://git-lfs)", "".join(sample[:3])):
+            raise ConfigError(f"{source}: this is a web page or a Git LFS pointer, not the table; download it again")
         if sample and (declared := re.fullmatch(r'"?sep=(.)"?\s*', sample[0])):
             separators, sample[0] = declared[1], "\n"
-        separator, (start, header) = _find_header(sample, separators, named)
+        separator, (start, header) = _find_header(sample, separators, named, asked)
         if any(line.strip(f"{separator} \n") for line in sample[: start - 1]):
             log.warning("lines_above_the_header_skipped", file=str(source), header_line=start)
         is_padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])  # typed as `a, b, c`
@@ -54,7 +57,7 @@ def _records(
             raise ConfigError(f"{source}, line {start}: {error if 'limit' in str(error) else cause}") from None
 
 
-def _find_header(sample: list[str], separators: str, named: set[str]) -> tuple[str, Record]:
+def _find_header(sample: list[str], separators: str, named: set[str], asked: set[str]) -> tuple[str, Record]:
     """The row with the most names that we know. With none, the first that is as full as the rows usually are."""
     best: tuple[tuple[float, ...], str, Record] = ((-1,), separators[0], (1, []))
     for separator in separators:
@@ -62,9 +65,10 @@ def _find_header(sample: list[str], separators: str, named: set[str]) -> tuple[s
             continue
         matches = [len(named & set(map(plain_name, cells))) for _, cells in records[:_LOWEST_HEADER]]
         filled = [sum(map(bool, map(str.strip, cells))) for _, cells in records]
-        if max(matches):
-            at = matches.index(max(matches))
-        else:
+        at = matches.index(most := max(matches))
+        # One cell that happens to say "answer" does not make a header, below a row that is just as full.
+        is_sure = most >= min(2, filled[at]) or asked & set(map(plain_name, records[at][1]))
+        if not most or not (is_sure or max(filled[:at], default=0) < filled[at]):
             usual = max(Counter(filled).items(), key=lambda pair: pair[::-1])[0]
             wide = min(2, max(filled)) if usual < 2 and len({len(cells) for _, cells in records}) == 1 else usual
             at = next(n for n, count in enumerate(filled) if count + (not records[n][1][0]) >= wide)
@@ -89,7 +93,11 @@ def _row(names: list[str], cells: list[str], named: set[str], separator: str, pl
         cell.strip() for name, cell in itertools.zip_longest(names[1:], cells[1:], fillvalue="") if not name
     )
     if has_stray or any(names[len(cells) :]):
-        advice = f"put quotes around a cell that holds {separator!r}" if has_stray else "the line may be torn"
+        advice = (
+            f"name every column, and put quotes around a cell that holds {separator!r}"
+            if has_stray
+            else "the line may be torn"
+        )
         count = len(cells) if not has_stray else max(at for at, cell in enumerate(cells, 1) if cell.strip())
         raise ConfigError(f"{place}: there are {count} cells, but the header names {sum(map(bool, names))}; {advice}")
     pairs = zip(names, cells, strict=False)

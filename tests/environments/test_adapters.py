@@ -45,7 +45,7 @@ def serving(script):
 @pytest.mark.parametrize("name", ["tools.yaml", "mcp.yaml"])
 def test_tools_answer_a_spreadsheets_questions(run_config, name):
     assert [(e.task_id, e.total_reward, e.steps) for e in run_config(name)] == [("007", 1, 2), ("008", 1, 2)]
-    assert processes_with("examples/calculator.py") == []
+    assert wait_until(lambda: not processes_with("examples/calculator.py"), 10)
 
 
 def test_a_functions_error_is_the_policys_only_if_its_arguments_can_cause_it():
@@ -77,6 +77,20 @@ def test_an_mcp_server_over_http_and_one_that_dies_or_never_starts():
     broken = {"type": "mcp", "command": ["python", "-c", "raise SystemExit('no licence')"]}
     with pytest.raises(rollmill.ConfigError, match="it last said: no licence"):
         rollmill.check({"environment": broken, "policy": "random"})
+
+
+def test_an_mcp_servers_children_end_with_its_episode():
+    mark = f"sleep 999.{random.randrange(10**9)}"
+    command = [
+        "sh",
+        "-c",
+        f'{mark} >/dev/null & exec "$0" "$1"',
+        sys.executable,
+        str(ROOT / "examples" / "calculator.py"),
+    ]
+    with rollmill.make_environment("mcp", command=command):
+        assert processes_with(mark)
+    assert wait_until(lambda: not processes_with(mark), 10)
 
 
 def test_an_openenv_server_with_room_for_one_serves_a_parallel_run(run_config):

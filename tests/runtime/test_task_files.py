@@ -118,6 +118,17 @@ def test_columns_a_limit_and_a_shuffle(tmp_path):
     ]
 
 
+def test_a_cell_that_says_answer_is_no_header_and_yaml_answers_stay_as_typed(tmp_path):
+    assert [row["word"] for row in read(tmp_path / "a.csv", "word,synonym\nbig,large\nreply,answer\n")] == [
+        "big",
+        "reply",
+    ]
+    rows = read(tmp_path / "a.yaml", "- {Solution: 3.10}\n- {Solution: [1e3, 2, 2.5]}", columns={"answer": "solution"})
+    assert rows == [{"answer": "3.10"}, {"answer": ["1e3", 2, 2.5]}]
+    with pytest.raises(rollmill.ConfigError, match="this is one file"):
+        read(tmp_path / "a.csv", split="test")
+
+
 def test_a_hugging_face_folder_or_name(tmp_path):
     import datasets
 
