@@ -26,13 +26,11 @@ def undisturbed(project, ray_instance, tmp_path):
 
 
 def test_nodes_join_are_cut_off_and_die_and_no_episode_notices(project, undisturbed):
-    def wait_for_work_on(node):
-        """By an actor that starts there from now on."""
-        known = len(project.events("actor_started"))
-
+    def wait_for_work_on(node, earlier_actors=0):
         def is_working():
             assert run.poll() is None, project.log.read_text()
-            new = {event["actor"] for event in project.events("actor_started")[known:] if event["host"] == node.ip}
+            there = [event["actor"] for event in project.events("actor_started") if event["host"] == node.ip]
+            new = there[earlier_actors:]
             return any(event["actor"] in new for event in project.events("episode_finished"))
 
         wait_until(is_working, 90)
@@ -50,7 +48,7 @@ def test_nodes_join_are_cut_off_and_die_and_no_episode_notices(project, undistur
             late.set_link("up")
             wait_until(lambda: not late.processes("raylet"), 90)  # it learns that it was declared dead
             late.join()
-            wait_for_work_on(late)
+            wait_for_work_on(late, earlier_actors=1)
 
             first.kill()
             project.brake.unlink()

@@ -52,11 +52,11 @@ async def test_a_stream_waits_for_its_consumer_even_one_that_blocks(tmp_path, mo
             file.write("x")
         return "a"
 
-    config = LOTTERY | {"policy": leave_a_mark, "tasks": 10**6, "group_size": 2, "limits": {"step_timeout": 1}}
+    config = LOTTERY | {"policy": leave_a_mark, "tasks": 10**6, "group_size": 2, "limits": {"step_timeout": 3}}
     async with rollmill.Collector(config, buffer=3) as collector:
         async for _ in collector.stream():
             wait_until(lambda: len((tmp_path / "marks").read_text()) == 8)
-            time.sleep(2)
+            time.sleep(4)
             assert len((tmp_path / "marks").read_text()) == 8
             break
         ids = [group.episodes[0].task_id for group in await collector.collect([{"n": n % 10} for n in range(20)])]

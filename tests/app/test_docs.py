@@ -27,7 +27,9 @@ def test_links_between_pages_lead_somewhere():
                 assert (page.parent / file).is_file()
                 continue
             headings = re.findall(r"^#+ (.*)", (page.parent / file if file else page).read_text(), re.M)
-            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
+            assert not anchor or anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ], (page, anchor)
 
 
 def test_every_config_is_named_by_a_test():

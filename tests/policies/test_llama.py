@@ -111,7 +111,7 @@ def test_questions(run_config):
 def test_the_web_shell_and_file_tasks(name, llama, ray_instance, chromium, bubblewrap, tmp_path):
     """The model is too small to solve them. What counts is that it acts, and is graded."""
     config = load_config(ROOT / "configs" / name)
-    first = json.loads(config._locate(config.tasks).read_text().splitlines()[0])
+    first = json.loads(config._locate(config.tasks.path).read_text().splitlines()[0])
     policy = {"type": "llm", "model": "smol", "base_url": llama, "protocol": "text", "constrained": True}
     policy |= {"sampling": {"max_tokens": 64, "temperature": 0}}
     changes = [f"policy={json.dumps(policy)}", f"tasks={write_tasks(tmp_path, [first])}", "limits.max_steps=1"]

@@ -29,7 +29,7 @@ class Reader(rollmill.Environment):
         from scoring.rules import score  # a sibling that the driver never imports
 
         if os.path.exists(self.brake):
-            time.sleep(0.1)
+            time.sleep(0.5)
         self.left -= 1
         return rollmill.Observation(self.random.choice(self.choices), score(action), done=not self.left)
 """,
