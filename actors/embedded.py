@@ -43,7 +43,7 @@ PATCHES: list[tuple[Any, str, Any]] = [
 
 
 @contextlib.contextmanager
-def _patched() -> Iterator[None]:
+def patched() -> Iterator[None]:
     """For the start alone: none of it may leak into joining a real cluster later."""
     with contextlib.ExitStack() as undo:
         for owner, name, value in PATCHES:
@@ -84,7 +84,7 @@ def _start() -> None:
     folder = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     if len(os.fsencode(folder)) > _LONGEST_TEMPORARY_PATH:
         folder = "/tmp"
-    with _patched():
+    with patched():
         ray.init(
             address="local",
             num_cpus=usable_cpus(),

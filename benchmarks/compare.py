@@ -1,0 +1,64 @@
+"""rollmill beside its peers and the bare limits, as ratios. Start it with scripts/benchmark, on an idle machine."""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness import chart, peers
+from harness.figures import Figure, gather, number, table
+from workloads import cartpole, llm, shell, startup, web
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    play: Callable[[], Iterator[Figure]]
+    peers: tuple[str, ...] = ()
+    repeats: bool = True
+    """False where one round is long, or the machine's speed does not enter into the figure."""
+
+
+WORKLOADS = {
+    "llm": Workload(llm.three_turns, ("openai", "inspect", "verifiers")),
+    "crowd": Workload(llm.crowd, repeats=False),
+    "long-tail": Workload(llm.long_tail, repeats=False),
+    "tokens": Workload(llm.tokens, repeats=False),
+    "cartpole": Workload(cartpole.speed, ("minari",)),
+    "web": Workload(web.click_button, ("browsergym", "selenium")),
+    "shell": Workload(shell.five_commands),
+    "startup": Workload(startup.small_run),
+    "scale": Workload(cartpole.scale, repeats=False),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; by default, all")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart", type=Path, metavar="FILE.png")
+    parser.add_argument("--install", action="store_true", help="only install the peers, which needs the network")
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - set(WORKLOADS):
+        parser.error(f"there is no workload {min(unknown)}; there are {', '.join(WORKLOADS)}")
+    if options.rounds < 1 or (options.chart and not options.chart.parent.is_dir()):
+        parser.error("--rounds must be at least 1, and --chart a file in a folder that exists")
+    chosen = [WORKLOADS[name] for name in options.workloads or WORKLOADS]
+    if options.install:
+        for peer in (peer for workload in chosen for peer in workload.peers):
+            peers.install(peer)
+        return
+
+    figures = []
+    for workload in chosen:
+        for _ in range(options.rounds if workload.repeats else 1):
+            for figure in workload.play():
+                print(f"{figure.name}: {number(figure.ours)} to {number(figure.theirs)} {figure.unit}", file=sys.stderr)
+                figures.append(figure)
+    print(table(gather(figures)))
+    if options.chart:
+        chart.draw(gather(figures), options.chart)
+
+
+if __name__ == "__main__":
+    main()

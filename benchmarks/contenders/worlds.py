@@ -1,0 +1,40 @@
+"""rollmill's side of the workloads: plain classes as a user would first write them, with no `inline` or `reusable`."""
+
+import random
+
+import rollmill
+
+COMMANDS = ["echo one > notes.txt", "cat notes.txt", "ls", "wc -c notes.txt", "rm notes.txt"]
+
+
+class Doors(rollmill.Environment):
+    """Choose a door in each room."""
+
+    def __init__(self, turns: int = 3) -> None:
+        self.turns = turns
+
+    def reset(self) -> rollmill.Observation:
+        self.room = 0
+        return rollmill.Observation("You are in room 0.")
+
+    def step(self, action: str) -> rollmill.Observation:
+        self.room += 1
+        is_out = self.room == self.turns
+        return rollmill.Observation(f"You are in room {self.room}.", reward=float(is_out), done=is_out)
+
+
+class LongTailedDoors(Doors):
+    """Choose a door in each room."""
+
+    def reset(self, *, seed: int) -> rollmill.Observation:
+        self.turns = min(50, int(random.Random(seed).paretovariate(1.1)))
+        return super().reset()
+
+
+class Typist:
+    def reset(self) -> None:
+        self.commands = iter(COMMANDS)
+
+    def act(self, observation: rollmill.Observation) -> rollmill.Action:
+        assert observation.data.get("success", True), observation
+        return rollmill.Action("execute", {"command": next(self.commands)})

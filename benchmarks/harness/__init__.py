@@ -1,0 +1,1 @@
+"""What the workloads share: measuring a process tree, the mock model, the peers' environments, and the report."""
