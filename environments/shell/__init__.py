@@ -1,1 +1,1 @@
-"""The `cli` environment. `safe_line` and `safe_commands` are its read-only mode, and `sandbox` its full shell."""
+"""The `cli` environment. The `safe_` modules are its read-only mode; `sandbox` and `supervisor` its full shell."""

@@ -13,6 +13,7 @@ from rollmill.environments.shell.processes import Result, run_pipeline
 from rollmill.environments.shell.safe_commands import ALLOWED, SYSTEM_PATH, SafeMode
 from rollmill.environments.shell.safe_line import Blocked
 from rollmill.environments.shell.sandbox import Sandbox
+from rollmill.environments.shell.supervisor import Supervisor
 from rollmill.environments.values import Observation, Task
 from rollmill.environments.workspace import MOUNT, Template, Workspace, check_files
 
@@ -68,6 +69,7 @@ class AsyncCLIEnvironment(AsyncGoalEnvironment):
         self._space = Workspace(self.working_directory)
         self._given_folders = [self._template.folder, *(place.resolve() for place in places)]
         self._last_command: str | None = None
+        self._supervisor: Supervisor | None = None
 
     @property
     def workspace(self) -> Path:
@@ -85,6 +87,9 @@ class AsyncCLIEnvironment(AsyncGoalEnvironment):
         return Observation(with_goal({"directory": self._directory, "status": "ready", "message": message}, task))
 
     async def close(self) -> None:
+        if supervisor := self._supervisor:
+            self._supervisor = None
+            supervisor.close()
         space, self._space = self._space, Workspace(self.working_directory)
         self._tracked.current_observation = None  # the workspace is gone, so another step must begin with a reset
         if space.is_private:
@@ -129,8 +134,10 @@ class AsyncCLIEnvironment(AsyncGoalEnvironment):
             folders = {MOUNT: space.root, "/tmp": space.holder / "tmp"}
             temporary = sandbox.place_of(space.holder / "tmp", "/tmp")
         root, directory = (sandbox.place_of(path, space.show(path)) for path in (space.root, space.directory))
-        variables = {"HOME": root if space.is_private else temporary, "TMPDIR": temporary}
-        return await sandbox.run(command, folders, (directory, root), variables, self.timeout, self.max_output)
+        if self._supervisor is None:
+            variables = {"HOME": root if space.is_private else temporary, "TMPDIR": temporary}
+            self._supervisor = sandbox.supervisor(folders, variables)
+        return await self._supervisor.run(command, (directory, root), self.timeout, self.max_output)
 
     @action
     def cd(self, directory: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A full shell for one command at a time, inside bubblewrap."""
+"""What a full shell may see and use, and the bubblewrap command line that holds it to that."""
 
 import functools
 import os
@@ -9,31 +9,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rollmill.environments.errors import ConfigError, InvalidAction, RollmillError
+from rollmill.environments.errors import ConfigError
 from rollmill.environments.runs import current_run
-from rollmill.environments.shell.processes import Result, run_pipeline
 from rollmill.environments.shell.safe_commands import SYSTEM_PATH
+from rollmill.environments.shell.supervisor import Supervisor
 
-_LONGEST_COMMAND = 120_000  # Linux takes 128 KiB in one argument
+_VARIABLES = {"PATH": SYSTEM_PATH, "LANG": "C.UTF-8", "TZ": "UTC", "PYTHONHASHSEED": "0"}
 _MOST_PROCESSES = 512
 _TMPFS_BYTES = str(256 * 2**20)
 _SYSTEM = ("/usr", "/etc/alternatives", "/etc/ld.so.cache", "/etc/passwd", "/etc/group")
 _FOR_NETWORK = ("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", "/etc/ssl/certs", "/etc/pki/ca-trust")
-
-# The outer shell sets the limits, and proves with one byte that it started: without that, a failure is the sandbox's
-# and not the command's. It is the namespace's first process, so when it ends the kernel ends the rest. The command gets
-# a shell of its own, because a first process cannot be signalled, even by itself.
-_WRAPPER = """
-exec 3<&0 </dev/null
-{prelude}
-exec 3<&-
-ulimit -c 0 -f {file_blocks} {limits} 2>/dev/null
-printf +
-cd -- "$2" 2>/dev/null || cd -- "$3" || exit
-{{ bash --norc -c -- "$1" bash 2>&4 4>&-; }} 4>&2 2>/dev/null
-exit $?
-"""
-_WATCH_LIFELINE = "{ read -r -u 3; kill -KILL 0; } >/dev/null 2>&1 &"
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,39 +48,12 @@ class Sandbox:
         """Where a command finds a folder that it was given."""
         return mount if self.kind == "bubblewrap" else str(folder)
 
-    async def run(
-        self,
-        command: str,
-        folders: Mapping[str, Path],
-        directories: tuple[str, str],
-        variables: Mapping[str, str],
-        timeout: float,
-        max_output: int,
-    ) -> Result:
-        """`folders` are writable, by their place inside. It starts in the first of `directories` that exists."""
-        if "\0" in command or len(encoded := command.encode(errors="replace")) > _LONGEST_COMMAND:
-            raise InvalidAction(f"Invalid command: it must be under {_LONGEST_COMMAND} bytes, and hold no NUL")
-        is_sandboxed = self.kind == "bubblewrap"
-        # Outside a user namespace, a limit on processes would count all that the user has.
-        limits = f"-d {self.max_memory // 1024}" + (f" -u {_MOST_PROCESSES}" if is_sandboxed else "")
-        prelude = "" if is_sandboxed else _WATCH_LIFELINE
-        script = _WRAPPER.format(prelude=prelude, file_blocks=max(1, self.max_file_size // 1024), limits=limits)
-        line = ["bash", "--norc", "-c", script, "bash", encoded.decode(), *directories]
-        everything = {
-            "PATH": SYSTEM_PATH,
-            "LANG": "C.UTF-8",
-            "TZ": "UTC",
-            "PYTHONHASHSEED": "0",
-            **variables,
-            **self.variables,
-        }
-        line = self.around(line, folders)
-        result = await run_pipeline([line], "/", everything, timeout, max_output + 1, with_lifeline=not is_sandboxed)
-        if not result.stdout.kept.startswith(b"+"):
-            raise RollmillError(f"the shell did not start: {result.stderr.text().strip() or 'it gave no reason'}")
-        result.stdout.kept, result.stdout.total = result.stdout.kept[1:], result.stdout.total - 1
-        result.stderr.kept = result.stderr.kept[:max_output]
-        return result
+    def supervisor(self, folders: Mapping[str, Path], variables: Mapping[str, str]) -> Supervisor:
+        """For commands to which `folders` are writable, by their place inside. It starts with the first command."""
+        limits = f"-f {max(1, self.max_file_size // 1024)} -d {self.max_memory // 1024}"
+        if self.kind == "bubblewrap":  # outside a user namespace, this would count all the processes that the user has
+            limits += f" -u {_MOST_PROCESSES}"
+        return Supervisor(self.around([], folders), limits, {**_VARIABLES, **variables, **self.variables})
 
     def around(self, line: list[str], folders: Mapping[str, Path]) -> list[str]:
         """The command line that runs another inside. Start it in a session of its own."""

@@ -1,6 +1,7 @@
 """The `command` grader: a checker's exit code."""
 
 import asyncio
+import contextlib
 import dataclasses
 import json
 import re
@@ -75,7 +76,8 @@ class Command(BuiltInGrader):
             folders = {MOUNT: environment.workspace, _CHECKER: folder / "checker"}
             home = sandbox.place_of(folder / "checker", _CHECKER)
             variables = {"HOME": home, "WORKSPACE": sandbox.place_of(environment.workspace, MOUNT)}
-            result = await sandbox.run(command, folders, (home, home), variables, self._timeout, 2000)
+            with contextlib.closing(sandbox.supervisor(folders, variables)) as supervisor:
+                result = await supervisor.run(command, (home, home), self._timeout, 2000)
         finally:
             await asyncio.to_thread(scratch.remove, folder)
         if result.exit_code is None:

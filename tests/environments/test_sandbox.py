@@ -7,7 +7,7 @@ import pytest
 import rollmill
 from rollmill import CLIEnvironment
 from rollmill.environments.shell import sandbox
-from support.tools import do, processes_with, wait_until
+from support.tools import do, living, processes_with, wait_until
 
 
 @pytest.fixture
@@ -62,6 +62,42 @@ def test_an_agent_that_kills_its_shell_is_told_and_plays_on(shell):
     assert run("kill -9 $$")["exit_code"] == 137
     run("kill -9 -1; chmod 0 /work")
     assert "exit_code" in run("true")
+
+
+@pytest.mark.parametrize(
+    "mischief",
+    [
+        "kill 0",
+        "kill -INT 1; kill -TERM 1; kill -HUP 1",
+        "kill -STOP 0",
+        "echo 0 > /proc/1/fd/0",
+        "prlimit --pid 1 --nofile=0",
+        "perl -MFcntl -e 'fcntl(STDOUT, F_SETFL, O_NONBLOCK)'",
+        "setsid sh -c 'while :; do echo late; echo late >&2; done' & sleep 0.05",
+        "cd /tmp; export LEFT=over; umask 777; ulimit -f 0; exec >&-",
+        "yes",
+    ],
+)
+def test_no_command_spoils_the_next(shell, mischief):
+    run = shell(timeout=2, max_output=10**6)
+    run(mischief)
+    after = run("echo $PWD $LEFT > seen; cat seen; head -c 300000 /dev/zero; exit 3")
+    assert (after["stdout"], after["stderr"], after["exit_code"]) == ("/work\n" + "\0" * 300_000, "", 3)
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap", "none"])
+def test_a_command_arrives_as_it_was_written(shell, kind):
+    text = " é\\n\t$HOME 😀 \n" * 4000
+    assert shell(sandbox=kind, max_output=10**6)(f"printf %s '{text}'")["stdout"] == text
+
+
+def test_an_episode_has_one_sandbox_which_ends_with_it(bubblewrap):
+    with CLIEnvironment(safe_mode=False, isolate=True) as env:
+        do(env, "execute", command="true")
+        sandboxes = processes_with(str(env.workspace))
+        do(env, "execute", command="true")
+        assert sandboxes and processes_with(str(env.workspace)) == sandboxes
+    assert wait_until(lambda: not living(sandboxes), 5)
 
 
 def test_without_a_sandbox_a_full_shell_must_be_asked_for(monkeypatch, tmp_path):
