@@ -1,13 +1,13 @@
 """Calls users' code from the event loop, whether it is async, inline or blocking."""
 
+import functools
 import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Protocol
 
-from rollmill.environments.base import AsyncEnvironment, Environment
+from rollmill.environments.base import AsyncEnvironment, Environment, EnvironmentCore
 from rollmill.environments.errors import ConfigError
 from rollmill.environments.lanes import Lane, Pace
 from rollmill.environments.randomness import RandomStream
@@ -45,7 +45,7 @@ class Host:
                 stream.enter()
             result = function(*args, **kwargs)
         else:
-            call = self.lane.call(partial(function, *args, **kwargs), _paces[_kind(function)])
+            call = self.lane.call(functools.partial(function, *args, **kwargs), _paces[_kind(function)])
             result = await (stream.on_thread(call) if stream else call)
         if inspect.isawaitable(result):
             return await (stream.on_loop(result) if stream else result)
@@ -59,7 +59,7 @@ def _belongs_on_loop(function: Callable[..., Any]) -> bool:
 
 
 def _kind(function: Any) -> object:
-    while isinstance(function, partial):
+    while isinstance(function, functools.partial):
         function = function.func
     owner = type(getattr(function, "__self__", function))
     return owner, getattr(function, "__module__", None), getattr(function, "__qualname__", None)
@@ -78,6 +78,14 @@ def as_environment(built: object) -> Environment | AsyncEnvironment:
         f"{type(built).__name__} is not an environment: "
         "it must derive from rollmill.Environment, rollmill.AsyncEnvironment or gymnasium.Env"
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _is_described_by_plain_values(kind: type) -> bool:
+    """Whether `describe` would run none of the user's code, and so needs no trip to its thread."""
+    read = ("describe", "get_available_actions", "name", "instructions", "choices", "observation_space", "action_space")
+    own = (vars(base).get(name) for base in kind.__mro__ if base is not EnvironmentCore for name in read)
+    return not any(hasattr(value, "__get__") for value in own)
 
 
 class HostedEnvironment:
@@ -108,10 +116,12 @@ class HostedEnvironment:
         return await self._host.call(self._step, action)  # type: ignore[no-any-return]
 
     async def describe(self) -> Description:
-        if self._is_direct or isinstance(self.environment, AsyncEnvironment):
+        kind: type = type(self.environment)
+        if self._is_direct or self.environment._is_async or _is_described_by_plain_values(kind):
             return self.environment.describe()
         description: Description = await self._host.call(self.environment.describe)
         return description
 
     async def close(self) -> None:
-        await self._host.call(self.environment.close)
+        if getattr(self.environment.close, "__func__", None) is not Environment.close:  # which does nothing
+            await self._host.call(self.environment.close)

@@ -93,9 +93,9 @@ class Lane:
 
     def submit(self, function: Callable[[], Any]) -> _Call:
         if self._needs_thread:
-            self._needs_thread = False
             self._thread = threading.Thread(target=self.serve, name="rollmill-lane", daemon=True)
             self._thread.start()
+            self._needs_thread = False  # only now: where threads have run out, a later call must fail too, not hang
         self._last = call = _Call(function)
         self._calls.put(call)
         return call

@@ -1,9 +1,11 @@
 """A private copy of the global random generators (`random` and `numpy.random`) for each piece of user code.
 
-The state is swapped only when another stream takes its turn, so code that runs alone pays once per episode.
+The state is swapped only when another stream takes its turn, so code that runs alone pays once per episode. Most
+code never draws, so a generator's state is kept only from its first draw; until then the seed stands for it.
 """
 
 import asyncio
+import ctypes
 import random
 import types
 from collections.abc import Awaitable, Callable, Generator
@@ -15,9 +17,15 @@ import numpy as np
 T = TypeVar("T")
 
 
-def _read_state() -> tuple[Any, Any]:
+def _numpy_mark() -> object:
+    """The first words of the state, which any draw after a seeding changes. Reading all of it takes 100 µs."""
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    return ctypes.string_at(generator.ctypes.state_address, 16) if type(generator) is np.random.MT19937 else object()
+
+
+def _numpy_state() -> tuple[Any, ...]:
     kind, key, *rest = np.random.get_state()
-    return random.getstate(), (kind, key.tolist(), *rest)  # type: ignore[attr-defined]  # NumPy loads a list faster
+    return kind, tuple(key.tolist()), *rest  # type: ignore[attr-defined]  # NumPy loads Python's integers faster
 
 
 class RandomStream:
@@ -29,7 +37,9 @@ class RandomStream:
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
-        self._state: tuple[Any, Any] | None = None
+        self._marks: tuple[object, object] | None = None  # of the two generators when they are just seeded
+        self._python: tuple[Any, ...] | None = None
+        self._numpy: tuple[Any, ...] | None = None
         self._collided = self._is_released = False
 
     def enter(self) -> None:
@@ -43,18 +53,16 @@ class RandomStream:
             RandomStream._collisions += 1
             self._collided = True
         RandomStream._current = self
-        if self._state is None:
-            random.seed(self._seed)
-            np.random.seed(self._seed)
-            self._state = _read_state()
-        else:
-            random.setstate(self._state[0])
-            np.random.set_state(self._state[1])
+        random.setstate(self._python) if self._python else random.seed(self._seed)
+        np.random.set_state(self._numpy) if self._numpy else np.random.seed(self._seed)
+        self._marks = self._marks or (random.getstate()[1][:4], _numpy_mark())
 
     def _save(self) -> None:
-        state = _read_state()
-        if state != self._state:
-            self._state, RandomStream._seen_in_use = state, True
+        assert self._marks
+        if (python := random.getstate())[1][:4] != self._marks[0] or self._python:
+            self._python, RandomStream._seen_in_use = python, True
+        if self._numpy or _numpy_mark() != self._marks[1]:
+            self._numpy, RandomStream._seen_in_use = _numpy_state(), True
 
     async def on_thread(self, call: Awaitable[T]) -> T:
         """Await a call on another thread, whose generators cannot be protected from the next stream to enter."""

@@ -212,8 +212,10 @@ class Scheduler:
             return suspects
         is_early = asyncio.get_running_loop().time() < (self.first_ready or 0) + _HEAD_START
         fair_share = math.ceil(self._backlog.unfinished / len(self._slots if is_early else self._seats))
-        wanted = self._slots[seat.place] + min(int(seat.rate * _LOOKAHEAD), _MOST_QUEUED)
-        return self._backlog.take(min(wanted, fair_share) - len(seat.held))
+        slots, ahead = self._slots[seat.place], min(int(seat.rate * _LOOKAHEAD), _MOST_QUEUED)
+        if ahead < slots and fair_share < 2 * slots:
+            ahead = 0  # near the end, a slow episode must not wait here while another worker has a free slot
+        return self._backlog.take(min(slots + ahead, fair_share) - len(seat.held))
 
     async def _settle(self, seat: _Seat, report: Report, *, is_suspect: bool = False) -> None:
         backlog = self._backlog

@@ -17,6 +17,7 @@ from rollmill.policies.clock import Clock
 from rollmill.policies.ledger import Meter, StopRun, Usage
 from rollmill.policies.registry import make_policy
 from rollmill.runtime.blueprint import Blueprint
+from rollmill.runtime.ceilings import room_for_episodes
 from rollmill.runtime.dataset.codecs import Codecs
 from rollmill.runtime.dataset.rows import RowEncoder
 from rollmill.runtime.episode import Rules
@@ -29,6 +30,7 @@ from rollmill.runtime.trace import Failure, Trace
 _LINGER = 0.25  # how long results may wait for company; a Ray call costs as much as ten CartPole episodes
 _HEARTBEAT = 1.0
 _TICK = 0.1
+_STARTED_AT_ONCE = 16
 _DEFIANCE = 5.0  # how long async code may ignore its cancellation
 _CLOSE_TIMEOUT = 3.0
 _FINISHES_LOGGED_PER_SECOND = 20
@@ -77,7 +79,7 @@ class Worker:
         self._encoder = RowEncoder(codecs, blueprint.traits.name, blueprint.traits.description)
         self._new_slot, self._meter = ReplaySlot if blueprint.replays else Slot, meter
         self._encoder.encode([])  # Arrow's first use is slow, and no episode should be timed across it
-        self._name, self._capacity = name, slots
+        self._name, self._wanted, self._capacity = name, 0, 0
         self._queue: deque[Job] = deque()
         self._idle: list[Slot] = []
         self._busy: dict[Slot, asyncio.Task[None]] = {}
@@ -124,14 +126,12 @@ class Worker:
         self._enter_context()
         self._watchdog = self._watchdog or asyncio.create_task(self._watch())
         self._queue.extend(jobs if self._stop is None else ())
-        self._capacity = slots
-        starting = max(0, min(len(self._queue), slots - len(self._busy)))
+        self._resize(slots)
+        starting = max(0, min(len(self._queue), self._capacity - len(self._busy)))
         self._low_water = (len(self._queue) - starting) // 2
-        for _ in range(starting):
-            slot = self._idle.pop() if self._idle else self._new_slot(self._workshop)
-            self._busy[slot] = asyncio.create_task(self._keep_busy(slot))
         if len(self._queue) - starting > self._low_water:
             self._report_is_due.clear()
+        await self._start(starting)
         for _ in range(int(_HEARTBEAT / _LINGER)):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_LINGER):
@@ -141,6 +141,21 @@ class Worker:
         if self._broken:
             raise RollmillError(self._broken)
         return self._report()
+
+    def _resize(self, slots: int) -> None:
+        if slots != self._wanted:
+            self._wanted, self._capacity = slots, room_for_episodes(slots)
+            if self._capacity < slots:
+                advice = "raise ulimit -Hn, or resources.actors"
+                logs.log.warning("too_few_open_files", playing=self._capacity, wanted=slots, advice=advice)
+
+    async def _start(self, count: int) -> None:
+        """A few at a time, or the first episode's request would not leave until the last episode was built."""
+        for started in range(1, count + 1):
+            slot = self._idle.pop() if self._idle else self._new_slot(self._workshop)
+            self._busy[slot] = asyncio.create_task(self._keep_busy(slot))
+            if started % _STARTED_AT_ONCE == 0:
+                await asyncio.sleep(0)
 
     async def drain(self, grace: float) -> Report:
         """Start nothing more, give running episodes `grace` seconds, close everything, and report for the last time."""
