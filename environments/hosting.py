@@ -21,6 +21,10 @@ class Steppable(Protocol):
 
     async def step(self, action: Any) -> Observation: ...
 
+    @property
+    def step_at_once(self) -> Callable[[Any], Observation] | None:
+        """Stands in for `step` where that would not wait, and saves a coroutine for each step."""
+
     async def describe(self) -> Description: ...
 
 
@@ -103,6 +107,8 @@ class HostedEnvironment:
         return cls(as_environment(await host.call(factory, **arguments)), host)
 
     async def reset(self, *, seed: int | None = None, task: Task | None = None) -> Observation:
+        if self._is_direct and self._host.stream is None:
+            return self.environment.reset(seed=seed, task=task)  # type: ignore[return-value]
         if self._host.stream and seed is not None:  # Gymnasium's own `reset` leaves the spaces unseeded
             for offset, space in enumerate((self.environment.observation_space, self.environment.action_space), 1):
                 if space is not None:
@@ -110,9 +116,11 @@ class HostedEnvironment:
         observation: Observation = await self._host.call(self.environment.reset, seed=seed, task=task)
         return observation
 
+    @property
+    def step_at_once(self) -> Callable[[Any], Observation] | None:
+        return self._step if self._is_direct and self._host.stream is None else None
+
     async def step(self, action: Any) -> Observation:
-        if self._is_direct and self._host.stream is None:
-            return self._step(action)  # type: ignore[no-any-return]
         return await self._host.call(self._step, action)  # type: ignore[no-any-return]
 
     async def describe(self) -> Description:

@@ -1,6 +1,6 @@
 """What the episode loop needs of a policy. Users write a function or a class with `act`; `scripted` adapts those."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,6 +41,8 @@ class Player:
     """Plays one episode at a time."""
 
     transcript: Transcript | None = None
+    draw_at_once: Callable[[], Any] | None = None
+    """Stands in for `act` where that neither waits nor looks, and saves a coroutine for each step."""
 
     async def begin(self, briefing: Briefing) -> None:
         raise NotImplementedError

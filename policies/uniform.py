@@ -35,10 +35,10 @@ class _RandomPlayer(Player):
         if briefing.environment is not self._environment:
             self._environment, self._sampler = briefing.environment, Sampler(briefing.environment)
         self._sampler.seed(briefing.seed)
-        self._draw = self._sampler.draw
+        self.draw_at_once = self._sampler.draw
 
     async def act(self, observation: Observation) -> Any:
-        return self._draw()
+        return self._sampler.draw()
 
 
 def can_sample(environment: Description) -> bool:

@@ -73,7 +73,8 @@ async def _take_steps(
     """Returns the last observation, unless the player has seen it."""
     # A CartPole step takes ten microseconds, so what the loop needs is looked up once.
     codecs, flags = rules.codecs, trace.flags
-    act, step, accept, freeze = player.act, environment.step, codecs.actions.accept, codecs.observations.freeze
+    draw, step_at_once = player.draw_at_once, environment.step_at_once
+    accept, freeze = codecs.actions.accept, codecs.observations.freeze
     observations, actions, rewards = trace.observations, trace.actions, trace.rewards
     now = clock.since
     next_look = now + rules.time_slice
@@ -89,7 +90,7 @@ async def _take_steps(
                 await asyncio.sleep(0)
             next_look = perf_counter() + rules.time_slice
 
-        action = await act(observation)
+        action = draw() if draw else await player.act(observation)
         try:
             frozen, action = accept(action, flags)
         except OutsideSpace as error:
@@ -99,7 +100,7 @@ async def _take_steps(
         actions.append(frozen)
 
         clock.stage, clock.since = "step", perf_counter()
-        observation = await step(action)
+        observation = step_at_once(action) if step_at_once else await environment.step(action)
         clock.stage, now = "policy", perf_counter()
         trace.env_seconds += now - clock.since
 

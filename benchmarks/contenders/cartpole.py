@@ -5,6 +5,7 @@ import sys
 import time
 
 import gymnasium
+
 from stopwatch import report
 
 ID = "CartPole-v1"

@@ -6,6 +6,7 @@ import sys
 import time
 
 from playwright.async_api import Browser, async_playwright
+
 from stopwatch import report
 
 START = """seed => {

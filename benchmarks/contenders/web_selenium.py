@@ -7,6 +7,7 @@ import time
 import gymnasium
 import miniwob
 from miniwob.action import ActionTypes
+
 from stopwatch import report
 
 os.environ |= {"MINIWOB_CHROME_BINARY": sys.argv[1], "MINIWOB_CHROMEDRIVER": sys.argv[2]}

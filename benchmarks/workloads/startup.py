@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 
 from harness.figures import Figure
 from harness.trials import CONTENDERS, ROLLMILL, Trial, launch, rollmill_run
-
 from workloads.cartpole import CONFIG
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from harness import peers
 from harness.figures import Figure
 from harness.trials import ROOT, contender, rollmill_run
-
 from rollmill.environments.web.miniwob import pages_folder
 
 _EPISODES = 200

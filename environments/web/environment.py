@@ -37,6 +37,7 @@ class AsyncWebEnvironment(AsyncGoalEnvironment):
     name = "web"
     _may_use_global_random = False
     _default_slots = 4
+    _probe = "() => null"
 
     def __init__(
         self,
@@ -133,7 +134,7 @@ class AsyncWebEnvironment(AsyncGoalEnvironment):
         browser, gateway = await self._acquire()
         context = await browser.new_context(gateway.url, self.viewport)
         context.set_default_timeout(self.timeout * 1000)
-        self._session = Session(context, self.dialogs == "accept", self.browser_type == "chromium")
+        self._session = Session(context, self.dialogs == "accept", self.browser_type == "chromium", self._probe)
         async with self._deadline():
             await self._session.open_tab()
 
@@ -168,7 +169,7 @@ class AsyncWebEnvironment(AsyncGoalEnvironment):
 
     async def _observe(self, data: dict[str, Any], *, screenshot: bool = False) -> Observation:
         assert self._session
-        seen, image = await self._session.look(screenshot or self.screenshots)
+        seen, image = await self._session.look(screenshot or self.screenshots, "action" in data)
         seen["url"], seen["title"] = cut(seen["url"], _LONGEST_FIELD), cut(seen["title"], _LONGEST_FIELD)
         seen["content"] = cut(seen["content"], self.max_text, f"; extract body with offset {self.max_text} reads on")
         seen["snapshot"] = cut(seen["snapshot"], self.max_text, "; CSS and text selectors reach the rest")
@@ -177,14 +178,12 @@ class AsyncWebEnvironment(AsyncGoalEnvironment):
 
     async def _do(self, data: dict[str, Any], doing: Awaitable[Any], key: str = "", done: str = "") -> Observation:
         """Act once, then look. A failed action is the policy's doing only if the page can still be read."""
-        assert self._session
         async with self._deadline():
             try:
                 outcome = await doing
                 data |= {key: outcome} if key else {"result": done}
             except (InvalidAction, PlaywrightError) as error:
                 data = {"error": _first_line(error)} | data
-            await self._session.settle()
             return await self._observe(data, screenshot=data["action"] == "screenshot")
 
     async def _go(self, url: str) -> int | None:
@@ -203,9 +202,10 @@ class AsyncWebEnvironment(AsyncGoalEnvironment):
             found = self.page.locator(f"aria-ref={reference[1]}")
         else:
             found = self.page.locator(selector)
-            if not await found.count():
-                with contextlib.suppress(PlaywrightError):
-                    await found.first.wait_for(state="attached", timeout=1000 * min(_ELEMENT_WAIT, self.timeout))
+            if await found.count():
+                return found
+            with contextlib.suppress(PlaywrightError):
+                await found.first.wait_for(state="attached", timeout=1000 * min(_ELEMENT_WAIT, self.timeout))
         if not await found.count():
             raise InvalidAction(f"No element matches {selector}")
         return found

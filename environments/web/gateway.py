@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from rollmill.environments.web import addresses
-from rollmill.environments.web.site import serving
+from rollmill.environments.web.site import Site, serving
 
 PROBLEM_HEADER = "x-rollmill-problem"
 _CONNECT_TIMEOUT = 20.0
@@ -25,16 +25,16 @@ class _Refused(Exception):
 
 
 class Gateway:
-    def __init__(self, allowed_hosts: Sequence[str] | None, site_port: int | None) -> None:
-        self._allowed, self._site_port = allowed_hosts, site_port
+    def __init__(self, allowed_hosts: Sequence[str] | None, site: Site | None) -> None:
+        self._allowed, self._site = allowed_hosts, site
         self._handlers: set[asyncio.Task[None] | None] = set()
         self.url = ""
 
     @classmethod
     @contextlib.asynccontextmanager
     async def running(cls, allowed_hosts: Sequence[str] | None, site: Path | None) -> AsyncIterator["Gateway"]:
-        async with serving(site) if site else contextlib.nullcontext() as site_port:
-            gateway = cls(allowed_hosts, site_port)
+        async with serving(site) if site else contextlib.nullcontext() as served:
+            gateway = cls(allowed_hosts, served)
             server = await asyncio.start_server(gateway._handle, "127.0.0.1", 0, backlog=1024, limit=2**18)
             gateway.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
             try:
@@ -46,7 +46,7 @@ class Gateway:
 
     def refusal(self, host: str, port: int) -> str | None:
         """What can be told from the name alone."""
-        return None if self._site_port and host == addresses.SITE_HOST else addresses.refusal(host, port, self._allowed)
+        return None if self._site and host == addresses.SITE_HOST else addresses.refusal(host, port, self._allowed)
 
     async def _handle(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._handlers.add(task := asyncio.current_task())
@@ -65,8 +65,13 @@ class Gateway:
             self._handlers.discard(task)
 
     async def _relay(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        first, *headers = (await reader.readuntil(b"\r\n\r\n")).split(b"\r\n")[:-2]
-        method, target, version = first.decode("latin-1").split(" ")
+        while True:
+            first, *headers = (await reader.readuntil(b"\r\n\r\n")).split(b"\r\n")[:-2]
+            method, target, version = first.decode("latin-1").split(" ")
+            if (response := self._from_site(method, target, headers)) is None:
+                break
+            writer.write(response)
+            await writer.drain()
         is_tunnel = method == "CONNECT"
         url = urlsplit(f"//{target}" if is_tunnel else target)
         far_reader, far_writer = await self._connect(url.hostname or "", url.port or 80)
@@ -87,11 +92,16 @@ class Gateway:
             if upload:
                 upload.cancel()
 
+    def _from_site(self, method: str, target: str, headers: list[bytes]) -> bytes | None:
+        is_whole = method == "GET" and not any(header.lower().startswith(b"range:") for header in headers)
+        is_ours = is_whole and target.startswith(addresses.SITE)
+        return self._site.whole_response(urlsplit(target).path) if self._site and is_ours else None
+
     async def _connect(self, host: str, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         if reason := self.refusal(host, port):
             raise _Refused(403, reason)
-        if self._site_port and host == addresses.SITE_HOST:
-            return await asyncio.open_connection("127.0.0.1", self._site_port)
+        if self._site and host == addresses.SITE_HOST:
+            return await asyncio.open_connection("127.0.0.1", self._site.port)
         with contextlib.suppress(OSError, UnicodeError):
             async with asyncio.timeout(_CONNECT_TIMEOUT):
                 for address in await self.resolve(host, port):

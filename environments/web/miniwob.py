@@ -13,7 +13,8 @@ from rollmill.environments.web.environment import AsyncWebEnvironment
 
 # The page's own ten-second limit is stopped, since wall time is not the policy's doing. Its timer must not be set to
 # null, or the page gives no reward. The score board shows the time, so it would make episodes differ.
-_START = """seed => {
+_START = """async seed => {
+    if (document.readyState !== 'complete') await new Promise(done => addEventListener('load', () => setTimeout(done)));
     if (seed !== null) Math.seedrandom(seed);
     core.startEpisodeReal();
     clearTimeout(core.EP_TIMER);
@@ -49,6 +50,7 @@ class AsyncMiniWoBEnvironment(AsyncWebEnvironment):
     """
 
     name = "miniwob"
+    _probe = _READ
 
     def __init__(
         self,
@@ -91,14 +93,14 @@ class AsyncMiniWoBEnvironment(AsyncWebEnvironment):
         super()._check_task(task)
 
     async def _begin(self, seed: int | None, task: Task) -> Task:
-        await self.page.wait_for_load_state()
         return {"prompt": await self.page.evaluate(_START, seed)}
 
     async def _observe(self, data: dict[str, Any], *, screenshot: bool = False) -> Observation:
-        before = await self.page.evaluate(_READ)
         observation = await super()._observe(data, screenshot=screenshot)
-        # Again, because some pages give their verdict a moment after the action.
-        state = before if before and before[0] else await self.page.evaluate(_READ)
+        assert self._session
+        state = self._session.probed
+        if "action" in data and not (state and state[0]):  # some pages give their verdict a moment after the action
+            state = await self.page.evaluate(_READ)
         if state is None or state[0]:  # a policy that leaves the page has given up
             observation.done = observation.terminated = True
             observation.reward = float(state[1]) if state else 0.0

@@ -12,13 +12,19 @@ from rollmill.environments.errors import RollmillError
 _MOST_EVENTS, _MOST_TABS = 20, 10
 _TAB_WAIT = 5.0
 _LOOKS = 5
-_READ_PAGE = "() => [document.title, document.body?.innerText ?? '']"
-# Clicks' own handlers have run by now. This lets those that they queued run too.
-_SETTLE = "() => new Promise(done => setTimeout(done))"
+# One script for all, since each call into the page costs a hundredth of an episode. An action's own handlers have run
+# by now; the timer lets those that they queued run too.
+_READ_PAGE = """async settles => {{
+    if (settles) await new Promise(done => setTimeout(done));
+    return [document.readyState, ({probe})(), document.title, document.body?.innerText ?? ''];
+}}"""
 
 
 class Session:
-    def __init__(self, context: BrowserContext, accepts_dialogs: bool, is_chromium: bool) -> None:
+    def __init__(self, context: BrowserContext, accepts_dialogs: bool, is_chromium: bool, probe: str) -> None:
+        """`probe` is a script that runs just before each look. Its latest result is `probed`."""
+        self._read_page = _READ_PAGE.format(probe=probe)
+        self.probed: Any = None
         self.context, self._accepts_dialogs, self._is_chromium = context, accepts_dialogs, is_chromium
         self.page: Page
         self._known: list[Page] = []
@@ -55,9 +61,9 @@ class Session:
         with contextlib.suppress(PlaywrightError):
             await (dialog.accept(dialog.default_value) if accepts else dialog.dismiss())
 
-    async def settle(self) -> None:
-        with contextlib.suppress(PlaywrightError):  # the page may be navigating, or closing
-            await self.page.evaluate(_SETTLE)
+    @property
+    def _have_tabs_changed(self) -> bool:
+        return bool(self._tabs_promised) or self.context.pages != self._known
 
     async def _follow_tabs(self) -> None:
         """The newest tab is the current one."""
@@ -82,16 +88,21 @@ class Session:
             else:
                 await self.open_tab()  # this is where a dead browser raises
 
-    async def look(self, with_screenshot: bool) -> tuple[dict[str, Any], bytes | None]:
+    async def look(self, with_screenshot: bool, after_action: bool) -> tuple[dict[str, Any], bytes | None]:
         """A page that changes under us is looked at again. The action that led here is never repeated."""
         for remaining in reversed(range(_LOOKS)):
             await self._follow_tabs()
             page = self.page
             try:
-                with contextlib.suppress(PlaywrightError):  # a slow picture is no reason to show nothing
-                    await page.wait_for_load_state()
                 url = page.url
-                title, content = await page.evaluate(_READ_PAGE)
+                state, self.probed, title, content = await page.evaluate(self._read_page, after_action)
+                if remaining and (self._have_tabs_changed or page.url != url):
+                    continue
+                if state != "complete":
+                    with contextlib.suppress(PlaywrightError):  # a slow picture is no reason to show nothing
+                        await page.wait_for_load_state()
+                    url = page.url
+                    _, self.probed, title, content = await page.evaluate(self._read_page, False)
                 snapshot = await page.aria_snapshot(mode="ai")
                 image = await page.screenshot(animations="disabled") if with_screenshot else None
                 if page.url == url or not remaining:
