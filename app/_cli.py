@@ -1,6 +1,7 @@
 """The `rollmill` command. Each command imports what it needs, so that `--help` is quick."""
 
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -284,4 +285,5 @@ def main() -> None:
         if any(thread.name == "rollmill-store" for thread in threading.enumerate()):
             sys.stdout.flush()
             os._exit(int(end.code or 0))
+        gc.freeze()  # or Python's last collections take a tenth of a small run
         raise

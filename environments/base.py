@@ -57,6 +57,7 @@ class EnvironmentCore:
     state: Any = _StateAttribute()
     _may_use_global_random: bool = True
     _default_slots: int | None = None  # episodes for each actor, where the usual number is too many
+    _cpus_for_each_actor = 1  # more, where an actor mostly directs other processes
     _declarations: ClassVar[dict[str, Declaration]] = {}
     _is_async: ClassVar[bool]
 

@@ -28,6 +28,7 @@ class BlockingForm(Environment):
         inner: Any
         self._inner = inner = self._async_form(*args, **settings)
         self.name, self._default_slots = inner.name, inner._default_slots
+        self._cpus_for_each_actor = inner._cpus_for_each_actor
         if type(self).__doc__ is None and self.instructions is None:
             self.instructions = inner.describe().instructions
         self._declarations = inner._declarations | self._declarations  # type: ignore[misc]

@@ -14,7 +14,7 @@ def slots_per_actor(resources: Resources, prepared: Prepared, room: int, episode
     actors, concurrency = resources.actors, resources.concurrency
     wanted = concurrency or prepared.policy.default_concurrency
     if actors is None:
-        actors = min(max(1, room), wanted or episodes)
+        actors = min(max(1, math.ceil(room / prepared.environment._cpus_for_each_actor)), wanted or episodes)
         if wanted and prepared.policy.default_concurrency and prepared.blueprint.traits.inline:
             actors = min(actors, math.ceil(wanted / _SLOTS_ONE_CORE_CAN_SERVE))
     actors = min(actors, episodes)

@@ -58,7 +58,7 @@ def launch(command: Sequence[object], variables: Mapping[str, str] = {}, *, with
         exited = os.pidfd_open(process.pid)
         try:
             while not _is_readable(exited) and time.time() < started + _PATIENCE:
-                _sample(process, trial, with_memory)
+                _sample(process, trial, with_memory and len(trial.cpu_samples) % 4 == 0)
             trial.launch_to_exit = time.time() - started
             _sample(process, trial, with_memory=False)
         finally:

@@ -63,7 +63,7 @@ def crowd() -> Iterator[Figure]:
     in_flight, latency = 10_000, 10
     few_files = ["sh", "-c", 'ulimit -Sn 1024 && exec "$@"', "sh"]  # as most machines start a process
     with mock.serving(latency) as server:
-        ours, dataset = rollmill_run(_config(server, 3 * in_flight, in_flight), with_memory=True, prefix=few_files)
+        ours, dataset = rollmill_run(_config(server, 5 * in_flight, in_flight), with_memory=True, prefix=few_files)
     assert not dataset.failed_attempts
     yield Figure("10,000 in flight, against the ideal", ours.rate, in_flight / latency, "calls/s", at_least=0.9)
     yield Figure("10,000 in flight, memory, against 2 GB", ours.peak_bytes / 1e6, 2000, "MB", at_most=1)

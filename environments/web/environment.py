@@ -36,7 +36,8 @@ class AsyncWebEnvironment(AsyncGoalEnvironment):
 
     name = "web"
     _may_use_global_random = False
-    _default_slots = 4
+    _default_slots = 8
+    _cpus_for_each_actor = 2  # one browser on two cores does an eighth more than two browsers
     _probe = "() => null"
 
     def __init__(
