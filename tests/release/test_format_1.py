@@ -1,0 +1,75 @@
+"""Datasets that the first release wrote."""
+
+import hashlib
+import json
+import shutil
+from datetime import datetime
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+
+import rollmill
+from rollmill.runtime.analysis.audit import verify
+from rollmill.runtime.analysis.stats import stats
+from rollmill.runtime.config_file import load_config
+from rollmill.runtime.dataset.reader import StoredRun
+from rollmill.runtime.exports.export import export
+
+RUNS = Path(__file__).with_name("format_1")
+KINDS = ["numeric", "text", "llm", "images"]
+
+
+def exactly(value):
+    """JSON that tells a value's type as well."""
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype} {value.tolist()}"
+    if isinstance(value, bytes):
+        return f"sha256:{hashlib.sha256(value).hexdigest()}"
+    assert isinstance(value, datetime | rollmill.Action), value
+    return value.isoformat() if isinstance(value, datetime) else f"Action {value.name} {value.parameters}"
+
+
+def within(loaded, then):
+    """A later version may add fields to an episode or a call."""
+    calls = [{key: call[key] for key in old} for call, old in zip(loaded.calls, then["calls"], strict=True)]
+    return json.loads(json.dumps({key: getattr(loaded, key) for key in then} | {"calls": calls}, default=exactly))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_loads_whole(kind):
+    then = json.loads((RUNS / f"{kind}.json").read_text())
+    loaded = rollmill.load(RUNS / kind)
+    assert [within(*pair) for pair in zip(loaded, then["episodes"], strict=True)] == then["episodes"]
+    assert verify(RUNS / kind).faults == []
+    figures = stats(StoredRun(RUNS / kind))
+    assert figures.keys() >= then["stats"].keys()
+    counts = ("state", "episodes", "steps", "retried", "ungraded", "stop_reasons", "flags", "errors")
+    assert [figures[name] for name in counts] == [then["stats"][name] for name in counts]
+
+
+@pytest.mark.parametrize(
+    ("kind", "form", "rows"),
+    [("numeric", "transitions", 50), ("text", "sft", 2), ("llm", "tokens", 1), ("images", "episodes", 1)],
+)
+def test_it_exports(tmp_path, kind, form, rows):
+    export(StoredRun(RUNS / kind), form, str(tmp_path / "rows.jsonl"))
+    assert len((tmp_path / "rows.jsonl").read_text().splitlines()) == rows
+
+
+def test_its_seeds_and_actions_play_again():
+    env = gymnasium.make("CartPole-v1")
+    for episode in rollmill.load(RUNS / "numeric"):
+        seen = [env.reset(seed=episode.env_seed)[0], *(env.step(action)[0] for action in episode.actions)]
+        assert np.allclose(seen, episode.observations)
+
+
+@pytest.mark.parametrize("kind", ["numeric", "text"])
+def test_it_can_be_extended(ray_instance, tmp_path, kind):
+    copy = shutil.copytree(RUNS, tmp_path / "runs")
+    before = len(list(rollmill.load(copy / kind)))
+    config = load_config(copy / f"{kind}.yaml")
+    config.group_size *= 2
+    summary = rollmill.run(config)
+    assert (summary.complete, summary.episodes, verify(copy / kind).faults) == (True, 2 * before, [])
