@@ -1,9 +1,15 @@
 import re
 import runpy
+import shlex
+import shutil
 
+import jsonschema
 import pytest
+import yaml
 
-from support.tools import ROOT
+import rollmill
+from rollmill._catalogue import config_schema
+from support.tools import ROOT, cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {
@@ -18,6 +24,64 @@ def test_an_example_runs(name, ray_instance, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "example.py").write_text(EXAMPLES[name])
     assert runpy.run_path("example.py", run_name="__main__")
+
+
+def blocks(language, *names):
+    return [
+        code
+        for page in PAGES
+        if page.name in names
+        for code in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+    ]
+
+
+def run_commands(folder, *names, changes=()):
+    """In a folder that has the checkout's configs. The viewer would serve for ever, so it has tests of its own."""
+    shutil.copytree(ROOT / "configs", folder / "configs")
+    script = "".join(blocks("sh", *names)).replace("\\\n", "")
+    for old, new in changes:
+        assert old in script
+        script = script.replace(old, new)
+    lines = re.findall(r"^(?:scripts/)?rollmill (?!view)(.*)", script, re.M)
+    for line in lines:
+        result = cli(*shlex.split(line, comments=True), cwd=folder)
+        assert result.returncode == 0, (line, result.stdout, result.stderr)
+    return len(lines)
+
+
+def test_the_readmes_commands_run(tmp_path, llama):
+    changes = [
+        ("cartpole.yaml   #", "cartpole.yaml --set tasks=50 #"),
+        ("guessing_llm.yaml", f"guessing_llm.yaml --set tasks=1 --set policy.base_url={llama}"),
+        ("http://127.0.0.1:8089/v1", llama),
+    ]
+    assert run_commands(tmp_path, "README.md", changes=changes) == 5
+    assert (tmp_path / "steps.parquet").exists()
+
+
+def test_the_guides_commands_run(tmp_path, ray_instance):
+    environment = {"type": "guessing", "high": 3}
+    rollmill.run({"environment": environment, "policy": "random", "tasks": 60, "output": tmp_path / "runs" / "night"})
+    (tmp_path / "graders.yaml").write_text("graders: [{type: numeric, expected: 2}]")
+    assert run_commands(tmp_path, "command-line.md", "inspecting.md", "training.md") == 4
+    assert (tmp_path / "sft-test.jsonl").exists() and (tmp_path / "runs" / "night_strict" / "data").exists()
+
+
+def test_the_yaml_examples_are_configs_or_parts_of_one():
+    examples = map(yaml.safe_load, blocks("yaml", *(page.name for page in PAGES)))
+    configs = [example for example in examples if "apiVersion" not in example]
+    assert len(configs) > 5
+    for config in configs:
+        whole = {"environment": "guessing", "policy": "random"} | config
+        jsonschema.validate(whole, config_schema())
+        rollmill.RunConfig(**whole)
+
+
+def test_troubleshooting_quotes_real_messages():
+    layers = ("app", "actors", "runtime", "policies", "environments")
+    source = "".join(path.read_text() for layer in layers for path in (ROOT / layer).rglob("*.py"))
+    quoted = re.findall(r"^\|[^|`]*`([^`]+)`", (ROOT / "docs" / "troubleshooting.md").read_text(), re.M)
+    assert len(quoted) > 10 and [text for text in quoted if text not in source] == []
 
 
 def test_links_between_pages_lead_somewhere():
