@@ -15,7 +15,8 @@ from rollmill.actors.shipping import ship
 from rollmill.environments import variables
 from rollmill.environments.base import AsyncEnvironment
 from rollmill.environments.errors import RollmillError
-from rollmill.environments.loading import Recipe, Target, make_importable
+from rollmill.environments.importing import make_importable
+from rollmill.environments.loading import Recipe, Target
 from rollmill.environments.registry import ENVIRONMENTS
 from rollmill.environments.values import Description, Observation, Task
 from rollmill.runtime.blueprint import Surroundings

@@ -9,10 +9,11 @@ from typing import Any, TypeVar, overload
 from rollmill._playing import play_one
 from rollmill._printing import printable
 from rollmill.environments.actions import Declaration
+from rollmill.environments.background import run_blocking
 from rollmill.environments.errors import ConfigError
 from rollmill.environments.gym import GymnasiumEnvironment, docs_of
 from rollmill.environments.hosting import Host
-from rollmill.environments.lanes import Lane, run_blocking
+from rollmill.environments.lanes import Lane
 from rollmill.environments.secrets import scrub
 from rollmill.environments.toolbox import Toolbox
 from rollmill.environments.validation import validate

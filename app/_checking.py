@@ -1,7 +1,7 @@
 """`check` for a user's own tests."""
 
+from rollmill.environments.background import run_blocking
 from rollmill.environments.errors import ConfigError
-from rollmill.environments.lanes import run_blocking
 from rollmill.runtime import checking
 from rollmill.runtime.config_file import ConfigSource, load_config
 

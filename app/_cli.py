@@ -4,7 +4,6 @@ import contextlib
 import gc
 import json
 import os
-import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from rollmill._exits import exit_codes
 from rollmill._printing import (
     catalogue_text,
     comparison_text,
@@ -22,8 +22,7 @@ from rollmill._printing import (
     replay_text,
     stats_text,
 )
-from rollmill.environments.errors import ConfigError, RollmillError, explain, locate
-from rollmill.environments.secrets import redact
+from rollmill.environments.errors import RollmillError, explain, locate
 
 if TYPE_CHECKING:
     from rollmill._progress import Progress
@@ -42,30 +41,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they print local variables, and those can hold keys
     rich_markup_mode=None,
 )
-
-
-class _Terminated(KeyboardInterrupt):
-    pass
-
-
-def _terminate(number: int, frame: object) -> None:
-    # `timeout` sends it twice, and the second would cut the saving short.
-    signal.signal(number, lambda *_: None)
-    raise _Terminated(number)
-
-
-@contextlib.contextmanager
-def _exit_codes() -> Iterator[None]:
-    signal.signal(signal.SIGTERM, _terminate)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-        signal.signal(signal.SIGHUP, _terminate)
-    try:
-        yield
-    except RollmillError as error:
-        print(f"error: {printable(redact(str(error)))}", file=sys.stderr)
-        raise typer.Exit(2 if isinstance(error, ConfigError) else 1) from None
-    except KeyboardInterrupt as error:
-        raise typer.Exit(128 + error.args[0] if isinstance(error, _Terminated) else 130) from None
 
 
 @contextlib.contextmanager
@@ -88,13 +63,13 @@ def run(
     overrides: Overrides = None,
 ) -> None:
     """Collect a config's episodes, or resume if its output exists."""
-    with _exit_codes(), _progress() as progress:
+    with exit_codes(), _progress() as progress:
         from rollmill.runtime.config_file import load_config
 
         loaded = load_config(config, overrides or (), output)
 
         from rollmill._running import execute
-        from rollmill.environments.lanes import run_blocking
+        from rollmill.environments.background import run_blocking
 
         summary = run_blocking(lambda _: execute(loaded, progress))
     raise typer.Exit(0 if summary.complete else 1)
@@ -111,7 +86,7 @@ def env(
     ] = None,
 ) -> None:
     """Play and print one episode, with the model in ROLLMILL_MODEL."""
-    with _exit_codes():
+    with exit_codes():
         from rollmill._playing import play_named
         from rollmill.runtime.config_file import apply_overrides
 
@@ -132,7 +107,7 @@ def check(
     overrides: Overrides = None,
 ) -> None:
     """Try a config on a few episodes in this process, and say what is wrong."""
-    with _exit_codes(), _progress():
+    with exit_codes(), _progress():
         from rollmill._checking import check
         from rollmill.runtime.config_file import load_config
 
@@ -175,7 +150,7 @@ def stats(
     skip_damaged: SkipDamaged = False,
 ) -> None:
     """Print a run's figures, or compare two runs."""
-    with _exit_codes():
+    with exit_codes():
         from rollmill.runtime.analysis.stats import compare, stats
 
         first = _stored(run, skip_damaged)
@@ -190,9 +165,9 @@ def view(
     skip_damaged: SkipDamaged = False,
 ) -> None:
     """Serve a page for looking into a run, until interrupted."""
-    with _exit_codes():
+    with exit_codes():
         from rollmill._viewer.server import serve
-        from rollmill.environments.lanes import run_blocking
+        from rollmill.environments.background import run_blocking
 
         stored = _stored(run, skip_damaged)
         run_blocking(lambda _: serve(stored, port, lambda url: print(url, flush=True)))
@@ -216,7 +191,7 @@ def export(
     skip_damaged: SkipDamaged = False,
 ) -> None:
     """Write a run in a format that a trainer loads."""
-    with _exit_codes():
+    with exit_codes():
         from rollmill.runtime.config_file import apply_overrides
         from rollmill.runtime.exports.export import export
 
@@ -235,9 +210,9 @@ def replay(
     skip_damaged: SkipDamaged = False,
 ) -> None:
     """Play a run's recorded actions again, and name the first difference. This runs the run's environment."""
-    with _exit_codes(), _progress() as progress:
+    with exit_codes(), _progress() as progress:
         from rollmill._replaying import replay
-        from rollmill.environments.lanes import run_blocking
+        from rollmill.environments.background import run_blocking
 
         stored = _stored(run, skip_damaged)
         comparison = run_blocking(lambda _: replay(stored, config, overrides or (), progress))
@@ -254,9 +229,9 @@ def rescore(
     skip_damaged: SkipDamaged = False,
 ) -> None:
     """Grade a run again, into a new dataset, without running the policy."""
-    with _exit_codes(), _progress() as progress:
+    with exit_codes(), _progress() as progress:
         from rollmill._replaying import rescore
-        from rollmill.environments.lanes import run_blocking
+        from rollmill.environments.background import run_blocking
 
         stored = _stored(run, skip_damaged)
         summary = run_blocking(lambda _: rescore(stored, config, output, overrides or (), progress))
@@ -266,7 +241,7 @@ def rescore(
 @app.command()
 def verify(run: Run) -> None:
     """Check that a run's shards are whole, and hold each planned episode once."""
-    with _exit_codes():
+    with exit_codes():
         from rollmill.runtime.analysis.audit import verify
 
         audit = verify(run)

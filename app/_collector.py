@@ -16,19 +16,21 @@ from rollmill.actors.parcels import pack_with_code
 from rollmill.actors.pool import Kit
 from rollmill.actors.shipping import ship
 from rollmill.environments import variables
+from rollmill.environments.background import in_background
 from rollmill.environments.errors import ConfigError, RollmillError
-from rollmill.environments.lanes import in_background
 from rollmill.environments.secrets import mask_settings
 from rollmill.environments.validation import validate
 from rollmill.policies.ledger import Usage
 from rollmill.policies.registry import POLICIES, make_policy
-from rollmill.runtime.blueprint import Surroundings, prepare
+from rollmill.runtime.blueprint import Surroundings
 from rollmill.runtime.config import Component
 from rollmill.runtime.config_file import ConfigSource, load_config
 from rollmill.runtime.dataset.bucket import open_folder
+from rollmill.runtime.journal import Journal
 from rollmill.runtime.manifest import collected_manifest
 from rollmill.runtime.plan import Written
-from rollmill.runtime.recorder import Journal, recording
+from rollmill.runtime.preparing import prepare
+from rollmill.runtime.recorder import recording
 from rollmill.runtime.rollouts import Group
 from rollmill.runtime.rounds import Round, Rounds
 from rollmill.runtime.tasks.rows import GivenTasks, Tasks, open_tasks

@@ -15,8 +15,8 @@ from rollmill.environments.logs import log
 from rollmill.policies.contract import Policy
 from rollmill.policies.ledger import Usage
 from rollmill.runtime.backlog import Backlog
-from rollmill.runtime.blueprint import Prepared
 from rollmill.runtime.config import RunConfig
+from rollmill.runtime.preparing import Prepared
 from rollmill.runtime.scheduler import Receiver, Scheduler
 from rollmill.runtime.sizing import slots_per_actor
 

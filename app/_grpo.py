@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from rollmill._collector import Collector
+from rollmill.environments.background import run_blocking
 from rollmill.environments.errors import ConfigError, RollmillError
-from rollmill.environments.lanes import run_blocking
 from rollmill.runtime.config_file import ConfigSource
 from rollmill.runtime.exports.format import LeftOut
 from rollmill.runtime.exports.tokens import Sequence as TokenSequence

@@ -8,8 +8,8 @@ from typing import Any
 
 import gymnasium
 
+from rollmill.environments.background import run_blocking
 from rollmill.environments.base import AsyncEnvironment, Environment
-from rollmill.environments.lanes import run_blocking
 from rollmill.environments.registry import make_environment
 from rollmill.environments.values import Action, Description, Observation
 from rollmill.policies.uniform import Sampler, can_sample

@@ -6,10 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rollmill.environments.background import run_blocking
 from rollmill.environments.errors import ConfigError
 from rollmill.environments.hosting import Host, HostedEnvironment, as_environment
-from rollmill.environments.lanes import Lane, run_blocking
-from rollmill.environments.loading import Recipe, make_importable
+from rollmill.environments.importing import make_importable
+from rollmill.environments.lanes import Lane
+from rollmill.environments.loading import Recipe
 from rollmill.environments.registry import ENVIRONMENTS
 from rollmill.environments.values import Description, Task
 from rollmill.policies.clock import Clock

@@ -15,11 +15,11 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from rollmill._printing import latencies, number, one_line, summary_text
+from rollmill.environments.logs import in_words
 from rollmill.runtime.summary import Onlooker, RunSummary
 
 _WARNINGS_OF_A_KIND = 3
 _RATE_WINDOW = 60.0
-_UNSHOWN = ("event", "level", "timestamp", "run")
 
 
 @contextlib.contextmanager
@@ -95,11 +95,8 @@ class Progress(Onlooker):
         name = str(event.get("event"))
         self._warnings[name] += 1
         if self._warnings[name] <= _WARNINGS_OF_A_KIND:
-            details = ", ".join(
-                f"{key} {value}" for key, value in event.items() if key not in _UNSHOWN and value != "driver"
-            )
             more = " (further ones go to the log only)" if self._warnings[name] == _WARNINGS_OF_A_KIND else ""
-            _say(f"warning: {one_line(name.replace('_', ' ') + ': ' + details, 400)}{more}")
+            _say(f"warning: {one_line(in_words(event), 400)}{more}")
 
     def end(self, summary: RunSummary) -> None:
         if not self._live and summary.seconds:

@@ -15,16 +15,17 @@ from rollmill.environments.errors import ConfigError
 from rollmill.environments.secrets import MASK
 from rollmill.policies.ledger import Usage
 from rollmill.runtime.backlog import Backlog
-from rollmill.runtime.blueprint import Prepared, grader_recipes, prepare
 from rollmill.runtime.config import RunConfig
 from rollmill.runtime.config_file import apply_overrides, load_config, read_config
 from rollmill.runtime.dataset.bucket import open_folder
 from rollmill.runtime.dataset.reader import StoredRun
 from rollmill.runtime.grading.grader import Grader
+from rollmill.runtime.journal import Journal
 from rollmill.runtime.manifest import rescored_manifest
-from rollmill.runtime.plan import Job, Key, Written
-from rollmill.runtime.recorder import Journal, recording
-from rollmill.runtime.replay import NoEnvironment, NoPolicy
+from rollmill.runtime.plan import KEY_COLUMNS, Job, Key, Written
+from rollmill.runtime.preparing import Prepared, grader_recipes, prepare
+from rollmill.runtime.recorder import recording
+from rollmill.runtime.replay import NoEnvironment, NoPolicy, difference_in
 from rollmill.runtime.summary import Onlooker, RunSummary
 from rollmill.runtime.tasks.rows import Tasks
 from rollmill.runtime.worker import Report
@@ -48,11 +49,11 @@ class Comparison:
     async def receive(self, report: Report) -> None:
         self.episodes += len(report.finished)
         for failure in report.failures:
-            is_different = failure.error.startswith("Difference: ")
-            self.different += is_different
-            self.failed += not is_different
+            difference = difference_in(failure)
+            self.different += difference is not None
+            self.failed += difference is None
             where = f"step {len(failure.actions)}" if failure.actions else failure.stage
-            text = failure.error.removeprefix("Difference: ") if is_different else f"failed at {where}: {failure.error}"
+            text = difference or f"failed at {where}: {failure.error}"
             bisect.insort(self.first, (failure.job.key, text))
             del self.first[_NAMED:]
 
@@ -146,7 +147,7 @@ def _count(source: StoredRun) -> int:
 
 
 def _keys(source: StoredRun) -> Iterator[Any]:
-    for batch in source.batches(["round", "task_index", "sample"]):
+    for batch in source.batches(KEY_COLUMNS):
         yield from zip(*batch.to_pydict().values(), strict=True)
 
 

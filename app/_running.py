@@ -8,17 +8,18 @@ from rollmill._crew import Crew
 from rollmill.actors.cluster import Instance
 from rollmill.actors.metrics import RayGauges
 from rollmill.environments import logs
+from rollmill.environments.background import run_blocking
 from rollmill.environments.errors import ConfigError
-from rollmill.environments.lanes import run_blocking
 from rollmill.runtime.backlog import Backlog
-from rollmill.runtime.blueprint import prepare
 from rollmill.runtime.config import RunConfig
 from rollmill.runtime.config_file import ConfigSource, load_config
 from rollmill.runtime.dataset.bucket import open_folder
 from rollmill.runtime.dataset.folder import RunFolder
+from rollmill.runtime.journal import Journal
 from rollmill.runtime.manifest import new_manifest, resumed_manifest
 from rollmill.runtime.plan import Plan
-from rollmill.runtime.recorder import Journal, Recorder, recording
+from rollmill.runtime.preparing import prepare
+from rollmill.runtime.recorder import Recorder, recording
 from rollmill.runtime.summary import Onlooker, RunSummary
 from rollmill.runtime.tasks.rows import open_tasks
 

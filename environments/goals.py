@@ -1,14 +1,11 @@
 """What the web, shell and file environments share: a goal from the task, and `finish` to end on."""
 
-import contextlib
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from rollmill.environments.actions import action
 from rollmill.environments.base import AsyncEnvironment, Environment
-from rollmill.environments.errors import ConfigError
 from rollmill.environments.values import Observation, Task
 
 
@@ -16,27 +13,6 @@ def with_goal(data: dict[str, Any], task: Task | None) -> dict[str, Any]:
     """A first observation, with the task's prompt where a policy that is a plain function can see it."""
     prompt = (task or {}).get("prompt")
     return {"goal": prompt, **data} if isinstance(prompt, str) else data
-
-
-def options_of(task: Task | None) -> dict[str, Any]:
-    """The task's `options` field, which in a table is JSON text."""
-    options = (task or {}).get("options") or {}
-    with contextlib.suppress(ValueError):
-        options = json.loads(options) if isinstance(options, str) else options
-    if not isinstance(options, dict):
-        raise ConfigError(f"a task's options must be a mapping, not {options!r:.80}")
-    return options
-
-
-def cut(text: str, limit: int, advice: str = "") -> str:
-    return text if len(text) <= limit else f"{text[:limit]}\n[cut: {len(text) - limit} more characters{advice}]"
-
-
-def require_hidden(path: Path, what: str, environment: Any) -> None:
-    """Refuse a run whose answers or checker are among the files that the agent is given."""
-    for folder in getattr(getattr(environment, "_inner", environment), "_given_folders", ()):
-        if folder and path.resolve().is_relative_to(folder):
-            raise ConfigError(f"{what} {path} is inside {folder}, which the agent can read; move it out")
 
 
 class _Finishing:

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from rollmill.environments.base import Environment
 from rollmill.environments.errors import ConfigError, InvalidAction
-from rollmill.environments.values import Description, Observation, Task
+from rollmill.environments.values import Description, Observation, Task, options_of
 
 _MOST_MEMBERS_LISTED = 256
 
@@ -58,7 +58,8 @@ class GymnasiumEnvironment(Environment):
         return self._description
 
     def reset(self, *, seed: int | None = None, task: Task | None = None) -> Observation:
-        data, info = self.env.reset(seed=seed, options=task.get("options") if task else None)
+        options = options_of(task) if task and task.get("options") is not None else None
+        data, info = self.env.reset(seed=seed, options=options)
         return Observation(data, metadata=info)
 
     def step(self, action: Any) -> Observation:

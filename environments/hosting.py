@@ -5,28 +5,13 @@ import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from rollmill.environments.base import AsyncEnvironment, Environment, EnvironmentCore
 from rollmill.environments.errors import ConfigError
 from rollmill.environments.lanes import Lane, Pace
 from rollmill.environments.randomness import RandomStream
 from rollmill.environments.values import Description, Observation, Task
-
-
-class Steppable(Protocol):
-    """What the episode loop needs of an environment."""
-
-    async def reset(self, *, seed: int | None = None, task: Task | None = None) -> Observation: ...
-
-    async def step(self, action: Any) -> Observation: ...
-
-    @property
-    def step_at_once(self) -> Callable[[Any], Observation] | None:
-        """Stands in for `step` where that would not wait, and saves a coroutine for each step."""
-
-    async def describe(self) -> Description: ...
-
 
 # By function, and shared by all hosts, so that an actor learns once that a `step` is slow.
 _paces: defaultdict[object, Pace] = defaultdict(Pace)
@@ -93,7 +78,7 @@ def _is_described_by_plain_values(kind: type) -> bool:
 
 
 class HostedEnvironment:
-    """Any environment, made steppable by a host."""
+    """Any environment, as the episode loop calls it."""
 
     def __init__(self, environment: Environment | AsyncEnvironment, host: Host) -> None:
         self.environment = environment
@@ -118,6 +103,7 @@ class HostedEnvironment:
 
     @property
     def step_at_once(self) -> Callable[[Any], Observation] | None:
+        """Stands in for `step` where that would not wait, and saves a coroutine for each step."""
         return self._step if self._is_direct and self._host.stream is None else None
 
     async def step(self, action: Any) -> Observation:

@@ -33,6 +33,13 @@ def label(key: tuple[int, int, int]) -> str:
     return "/".join(map(str, key))
 
 
+def in_words(event: Mapping[str, Any]) -> str:
+    """A log line's event and details, for a person."""
+    unshown = ("event", "level", "timestamp", "run")
+    details = ", ".join(f"{key} {value}" for key, value in event.items() if key not in unshown and value != "driver")
+    return f"{str(event.get('event')).replace('_', ' ')}: {details}"
+
+
 class _Writer:
     def msg(self, line: str) -> None:
         where = destination.get()

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from rollmill.environments.actions import as_action
 from rollmill.environments.base import Environment
 from rollmill.environments.errors import ConfigError
 from rollmill.environments.matching import Matcher
@@ -50,8 +51,7 @@ class QuestionEnvironment(Environment):
 
 def answer_in(action: Any) -> str | None:
     """The answer that an episode's last action gave: `finish`'s, or the action itself where that is plain."""
-    if isinstance(action, dict) and "name" in action and action.keys() <= {"name", "parameters"}:
-        action = Action(**action)
+    action = as_action(action) if isinstance(action, dict) else action
     if isinstance(action, Action):
         return str((action.parameters or {}).get("answer", "")) if str(action.name).lower() == "finish" else None
     return None if action is None else str(action)

@@ -1,11 +1,14 @@
 """What passes between an environment and a policy."""
 
+import contextlib
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from collections.abc import Sequence
+from rollmill.environments.errors import ConfigError
 
+if TYPE_CHECKING:
     from gymnasium import Space
 
 Task = dict[str, Any]
@@ -114,6 +117,20 @@ class Description:
     name: str
     instructions: str = ""
     actions: tuple[ActionSpec, ...] = ()
-    choices: "Sequence[object]" = ()
+    choices: Sequence[object] = ()
     observation_space: "Space[Any] | None" = None
     action_space: "Space[Any] | None" = None
+
+
+def options_of(task: Task | None) -> dict[str, Any]:
+    """The task's `options` field, which in a table is JSON text."""
+    options = (task or {}).get("options") or {}
+    with contextlib.suppress(ValueError):
+        options = json.loads(options) if isinstance(options, str) else options
+    if not isinstance(options, dict):
+        raise ConfigError(f"a task's options must be a mapping, not {options!r:.80}")
+    return options
+
+
+def cut(text: str, limit: int, advice: str = "") -> str:
+    return text if len(text) <= limit else f"{text[:limit]}\n[cut: {len(text) - limit} more characters{advice}]"

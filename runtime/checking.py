@@ -19,12 +19,14 @@ from rollmill.environments import logs
 from rollmill.environments.errors import ConfigError
 from rollmill.policies.ledger import Ledger
 from rollmill.runtime import sources
-from rollmill.runtime.blueprint import Blueprint, Prepared, prepare
+from rollmill.runtime.blueprint import Blueprint
 from rollmill.runtime.config import RunConfig
 from rollmill.runtime.dataset.codecs import Codecs
 from rollmill.runtime.dataset.reader import episodes_in
 from rollmill.runtime.dataset.schema import episode_schema
 from rollmill.runtime.plan import Job
+from rollmill.runtime.preparing import Prepared, prepare
+from rollmill.runtime.replay import difference_in
 from rollmill.runtime.rollouts import Rollout
 from rollmill.runtime.tasks.rows import NO_ROW, open_tasks
 from rollmill.runtime.trace import Failure
@@ -77,8 +79,7 @@ async def check(config: RunConfig, episodes: int) -> CheckReport:
 
 def _warning_in(line: str) -> list[str]:
     event = json.loads(line)
-    details = ", ".join(f"{key} {value}" for key, value in event.items() if key not in ("event", "level", "timestamp"))
-    return [f"{event['event'].replace('_', ' ')}: {details}"] if event["level"] == "warning" else []
+    return [logs.in_words(event)] if event["level"] == "warning" else []
 
 
 @contextlib.contextmanager
@@ -169,9 +170,8 @@ class _Inspection:
 
     async def _differences(self, recorded: list[Job], slots: int, **changes: Any) -> list[str]:
         blueprint = dataclasses.replace(self._blueprint, **{"graders": (), "replays": True, **changes})
-        return [
-            failure.error.removeprefix("Difference: ") for failure in (await self._play(blueprint, recorded, slots))[1]
-        ]
+        _, failures = await self._play(blueprint, recorded, slots)
+        return [difference_in(failure) or failure.error for failure in failures]
 
     async def _does_environment_repeat(self, recorded: list[Job]) -> bool:
         problems, traits = self._report.problems, self._blueprint.traits

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from time import perf_counter
 
-from rollmill.environments.hosting import Steppable
+from rollmill.environments.hosting import HostedEnvironment
 from rollmill.environments.values import Observation, Task
 from rollmill.policies.clock import Clock
 from rollmill.policies.contract import Briefing, EndEpisode, Player
@@ -24,7 +24,7 @@ class Rules:
 
 
 async def play(
-    environment: Steppable, player: Player, tasks: tuple[Task, Task], trace: Trace, rules: Rules, clock: Clock
+    environment: HostedEnvironment, player: Player, tasks: tuple[Task, Task], trace: Trace, rules: Rules, clock: Clock
 ) -> None:
     """Fill in the trace. `tasks` are the environment's and the policy's copies. An exception is a failed attempt."""
     clock.enter("reset")
@@ -68,7 +68,7 @@ async def play(
 
 
 async def _take_steps(
-    environment: Steppable, player: Player, observation: Observation, trace: Trace, rules: Rules, clock: Clock
+    environment: HostedEnvironment, player: Player, observation: Observation, trace: Trace, rules: Rules, clock: Clock
 ) -> Observation | None:
     """Returns the last observation, unless the player has seen it."""
     # A CartPole step takes ten microseconds, so what the loop needs is looked up once.

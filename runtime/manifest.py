@@ -15,11 +15,11 @@ from rollmill.environments import secrets, variables
 from rollmill.environments.errors import ConfigError
 from rollmill.policies.llm.settings import MAY_CHANGE_ON_RESUME
 from rollmill.runtime import sources
-from rollmill.runtime.blueprint import Prepared
 from rollmill.runtime.config import RunConfig
 from rollmill.runtime.dataset.folder import RunFolder
 from rollmill.runtime.dataset.schema import FORMAT_VERSION
 from rollmill.runtime.dataset.strings import to_json
+from rollmill.runtime.preparing import Prepared
 from rollmill.runtime.tasks.rows import Tasks
 
 _ADDRESS = re.compile(r"(^|_)(URL|URI|DSN|HOST|PORT|ADDRESS|ENDPOINT|SERVER|USER|PATH|DIR|HOME)S?($|_)", re.I)

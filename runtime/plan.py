@@ -10,7 +10,7 @@ from rollmill.runtime.rollouts import Rollout
 from rollmill.runtime.tasks.rows import Tasks
 
 Key = tuple[int, int, int]
-"""Round, task index and sample."""
+KEY_COLUMNS = ["round", "task_index", "sample"]
 
 
 class Job(NamedTuple):
@@ -84,5 +84,5 @@ class Plan(Written):
 
 
 def keys_of(batch: Any) -> Any:
-    columns = (batch[name] for name in ("round", "task_index", "sample"))
+    columns = (batch[name] for name in KEY_COLUMNS)
     return np.stack([(column.fill_null(-1) if column.null_count else column).to_numpy() for column in columns], axis=1)

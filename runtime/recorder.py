@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterable
-from typing import Any, Self
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
 
 import pyarrow as pa
 
@@ -16,6 +16,7 @@ from rollmill.runtime.dataset.codecs import Codecs
 from rollmill.runtime.dataset.folder import RunFolder
 from rollmill.runtime.dataset.rows import RowEncoder
 from rollmill.runtime.dataset.sink import Sink, Totals, count_written
+from rollmill.runtime.journal import Journal
 from rollmill.runtime.manifest import resumed_manifest
 from rollmill.runtime.plan import Written
 from rollmill.runtime.slot import identify
@@ -23,34 +24,6 @@ from rollmill.runtime.tasks.rows import Tasks
 from rollmill.runtime.worker import Report
 
 _MOST_TIMED = 100  # of one report's episodes, which can be thousands
-
-
-class Journal:
-    """The run's log. Lines wait in memory until the folder is claimed."""
-
-    def __init__(self, on_warning: Callable[[str], None]) -> None:
-        self._lines: list[str] = []
-        self._on_warning = on_warning
-        self.fields = {"actor": "driver"}
-
-    def __enter__(self) -> Self:
-        self._token = logs.destination.set(logs.Destination(self.write, self.fields))
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        logs.destination.reset(self._token)
-
-    def write(self, line: str) -> None:
-        self._lines.append(line)
-        if '"level": "warning"' in line:
-            self._on_warning(line)
-
-    async def save(self, folder: RunFolder, name: str) -> None:
-        lines, self._lines = self._lines, []
-        # A log that cannot be written is no reason to stop; the sink will report the disk.
-        with contextlib.suppress(OSError):
-            if lines:
-                await asyncio.to_thread(folder.add_to_log, name, "\n".join(lines) + "\n")
 
 
 class Gauges:

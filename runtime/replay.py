@@ -13,13 +13,18 @@ from rollmill.policies.contract import Briefing, Player, Policy
 from rollmill.runtime.dataset.codecs import Codec
 from rollmill.runtime.episode import play
 from rollmill.runtime.slot import Slot
-from rollmill.runtime.trace import Trace
+from rollmill.runtime.trace import Failure, Trace
 
 _CONTEXT = 60
 
 
 class Difference(RollmillError):
     """The environment did not do what is on record."""
+
+
+def difference_in(failure: Failure) -> str | None:
+    kind, _, text = failure.error.partition(": ")
+    return text if kind == Difference.__name__ else None
 
 
 class NoPolicy(Policy):

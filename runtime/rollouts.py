@@ -1,6 +1,5 @@
 """Episodes and groups as users see them."""
 
-import statistics
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -95,10 +94,3 @@ class Group:
     episodes: list[Rollout]
     advantages: list[float | None]
     """Each episode's total reward less the mean of the graded ones. None for one that is ungraded."""
-
-    @classmethod
-    def of(cls, episodes: list[Rollout]) -> "Group":
-        rewards, first = [episode.total_reward for episode in episodes], episodes[0]
-        mean = statistics.fmean([reward for reward in rewards if reward is not None] or [0])
-        advantages = [None if reward is None else reward - mean for reward in rewards]
-        return cls(first.task, first.round, first.task_index, episodes, advantages)

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import logging
+import statistics
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -46,6 +47,13 @@ class Round:
     playing: dict[int, _Draft] = field(default_factory=dict)
     ready: deque[_Draft] = field(default_factory=deque)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+def _group_of(episodes: list[Rollout]) -> Group:
+    rewards, first = [episode.total_reward for episode in episodes], episodes[0]
+    mean = statistics.fmean([reward for reward in rewards if reward is not None] or [0])
+    advantages = [None if reward is None else reward - mean for reward in rewards]
+    return Group(first.task, first.round, first.task_index, episodes, advantages)
 
 
 class Rounds:
@@ -117,7 +125,7 @@ class Rounds:
             return None
         if self.recorder:
             await self.recorder.add(pa.concat_batches(draft.rows))
-        group = Group.of(sorted(draft.episodes, key=lambda episode: episode.sample))
+        group = _group_of(sorted(draft.episodes, key=lambda episode: episode.sample))
         if self._drop_no_spread and len({episode.total_reward for episode in group.episodes} - {None}) < 2:
             self.dropped["no_spread"] += 1
             return None

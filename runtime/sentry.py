@@ -33,7 +33,7 @@ class Sentry:
             task = asyncio.current_task(self._loop)
             job, clock = self._worker.work_of(task)
             # A pause of the whole process, as of a suspended machine, is nobody's hang.
-            seen = task, job, clock and clock.since, self._worker.pulse
+            seen = task, job, clock and clock.since, self._worker.watchdog.pulse
             blocked = blocked + min(time.monotonic() - before, 1.0) if task and seen == last else 0.0
             last = seen
             if blocked > self._step_timeout:

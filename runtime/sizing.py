@@ -2,8 +2,8 @@
 
 import math
 
-from rollmill.runtime.blueprint import Prepared
 from rollmill.runtime.config import Resources
+from rollmill.runtime.preparing import Prepared
 
 _SLOTS_FOR_USER_CODE = 16  # enough to hide a wait, few enough for environments that are heavy
 _SLOTS_ONE_CORE_CAN_SERVE = 128  # where episodes only wait for a model

@@ -26,12 +26,11 @@ from rollmill.runtime.plan import Job, Key
 from rollmill.runtime.replay import ReplaySlot
 from rollmill.runtime.slot import Slot, Workshop
 from rollmill.runtime.trace import Failure, Trace
+from rollmill.runtime.watchdog import Watchdog
 
 _LINGER = 0.25  # how long results may wait for company; a Ray call costs as much as ten CartPole episodes
 _HEARTBEAT = 1.0
-_TICK = 0.1
 _STARTED_AT_ONCE = 16
-_DEFIANCE = 5.0  # how long async code may ignore its cancellation
 _CLOSE_TIMEOUT = 3.0
 _FINISHES_LOGGED_PER_SECOND = 20
 _MOST_LOG_LINES = 10_000
@@ -87,13 +86,12 @@ class Worker:
         self._failures: list[Failure] = []
         self._low_water = 0
         self._report_is_due = asyncio.Event()
-        self._watchdog: asyncio.Task[None] | None = None
+        self.watchdog = Watchdog(self._busy, limits.step_timeout)
+        self._watching: asyncio.Task[None] | None = None
         self._usage = Usage()
         self._stop: str | None = None
         self._broken: str | None = None
         self._wants_replacing = False
-        self.pulse = 0.0
-        """When the event loop last got round to the watchdog."""
         self._next_logged_finish = self._next_warning = 0.0
         logs.log.info("actor_started", slots=slots, host=socket.gethostname(), pid=os.getpid())
 
@@ -124,7 +122,7 @@ class Worker:
     async def exchange(self, jobs: list[Job], slots: int) -> Report:
         """Take more jobs, and return when they are running low or results have waited long enough."""
         self._enter_context()
-        self._watchdog = self._watchdog or asyncio.create_task(self._watch())
+        self._watching = self._watching or asyncio.create_task(self.watchdog.watch())
         self._queue.extend(jobs if self._stop is None else ())
         self._resize(slots)
         starting = max(0, min(len(self._queue), self._capacity - len(self._busy)))
@@ -138,8 +136,8 @@ class Worker:
                     await self._report_is_due.wait()
             if self._traces or self._failures or self._report_is_due.is_set():
                 break
-        if self._broken:
-            raise RollmillError(self._broken)
+        if cause := self._broken or self.watchdog.defied:
+            raise RollmillError(cause)
         return self._report()
 
     def _resize(self, slots: int) -> None:
@@ -168,8 +166,8 @@ class Worker:
             task.cancel()
         if closing:
             await asyncio.wait(closing, timeout=_CLOSE_TIMEOUT)
-        if self._watchdog:
-            self._watchdog.cancel()
+        if self._watching:
+            self._watching.cancel()
         for policy in self._policies:
             self._run.closing.push_async_callback(policy.close)
         for grader in self._workshop.graders:
@@ -246,29 +244,3 @@ class Worker:
             else:
                 self._encode(traces[: len(traces) // 2], report)
                 self._encode(traces[len(traces) // 2 :], report)
-
-    async def _watch(self) -> None:
-        step_timeout = self._workshop.blueprint.limits.step_timeout
-        cancelled_at: dict[Slot, float] = {}
-        while True:
-            before = perf_counter()
-            await asyncio.sleep(_TICK)
-            now = self.pulse = perf_counter()
-            # If inline code held the loop, the others' results may be ready and merely not yet collected.
-            stall = now - before - _TICK
-            for slot, task in self._busy.items():
-                clock = slot.clock
-                if clock is None or clock.is_paused:
-                    continue
-                if clock.overdue:
-                    if now - cancelled_at[slot] > _DEFIANCE + stall:
-                        self._broken = f"{clock.stage} ran out of time and ignores cancellation"
-                    continue
-                if clock.stage != "policy" and now - clock.since > step_timeout + stall:
-                    clock.overdue = "step"
-                elif clock.stage in ("policy", "step") and now > clock.deadline + stall:
-                    clock.overdue = "episode"
-                else:
-                    continue
-                cancelled_at[slot] = now
-                task.cancel()

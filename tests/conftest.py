@@ -9,7 +9,7 @@ import pytest
 
 import rollmill
 from rollmill.environments import secrets
-from rollmill.environments.lanes import run_blocking
+from rollmill.environments.background import run_blocking
 from support.mock_model import MockModel
 from support.tools import ROOT, free_port, wait_until
 

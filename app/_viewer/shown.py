@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from rollmill.environments.goals import cut
+from rollmill.environments.values import cut
 from rollmill.policies.llm import space_text
 from rollmill.policies.llm.pictures import image_part, to_png
 from rollmill.runtime.rollouts import Rollout

@@ -78,7 +78,7 @@ def long_tail() -> Iterator[Figure]:
 
 
 def tokens() -> Iterator[Figure]:
-    episodes, found = 100, []
+    episodes, found = 40, []
     with mock.serving(0.0) as server:
         for turns in (100, 10):
             config = _config(server, episodes, 64)

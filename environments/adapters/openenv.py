@@ -16,10 +16,10 @@ import aiohttp
 from rollmill.environments.adapters.served import ServedEnvironment
 from rollmill.environments.blocking import BlockingForm
 from rollmill.environments.errors import ConfigError, InvalidAction, RollmillError, explain
-from rollmill.environments.goals import options_of, with_goal
+from rollmill.environments.goals import with_goal
 from rollmill.environments.runs import queueing
 from rollmill.environments.sizes import LARGEST_VALUE
-from rollmill.environments.values import ActionSpec, Observation, Task
+from rollmill.environments.values import ActionSpec, Observation, Task, options_of
 
 
 class _Full(RollmillError):

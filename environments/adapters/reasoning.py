@@ -15,12 +15,11 @@ from rollmill.environments.adapters.extras import require
 from rollmill.environments.base import AsyncEnvironment
 from rollmill.environments.blocking import BlockingForm
 from rollmill.environments.errors import ConfigError, RollmillError, explain, suggest
-from rollmill.environments.goals import options_of
 from rollmill.environments.question import answer_in
 from rollmill.environments.runs import queueing
 from rollmill.environments.sharing import shared
 from rollmill.environments.shell.sandbox import Sandbox
-from rollmill.environments.values import Observation, Task
+from rollmill.environments.values import Observation, Task, options_of
 
 _SCORER_TIMEOUT = 100.0
 

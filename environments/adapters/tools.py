@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from rollmill.environments.actions import Declaration, dispatch
+from rollmill.environments.background import run_blocking
 from rollmill.environments.errors import ConfigError, InvalidAction, explain
 from rollmill.environments.goals import GoalEnvironment
-from rollmill.environments.lanes import run_blocking
-from rollmill.environments.loading import functions_in, load_target
+from rollmill.environments.importing import functions_in, load_target
 from rollmill.environments.runs import locate
 from rollmill.environments.values import Observation, Task
 

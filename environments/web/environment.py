@@ -14,9 +14,9 @@ from playwright.async_api import Locator, Page
 from rollmill.environments.actions import action
 from rollmill.environments.blocking import BlockingForm
 from rollmill.environments.errors import ConfigError, InvalidAction, RollmillError, suggest
-from rollmill.environments.goals import AsyncGoalEnvironment, cut, with_goal
+from rollmill.environments.goals import AsyncGoalEnvironment, with_goal
 from rollmill.environments.sharing import shared
-from rollmill.environments.values import Observation, Task
+from rollmill.environments.values import Observation, Task, cut
 from rollmill.environments.web import addresses
 from rollmill.environments.web.browser import ENGINES, Launch, SharedBrowser
 from rollmill.environments.web.gateway import PROBLEM_HEADER, Gateway

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
-from rollmill.environments.lanes import run_blocking
+from rollmill.environments.background import run_blocking
 from rollmill.environments.validation import validate
 from rollmill.policies.llm.caller import Caller, Request
 from rollmill.policies.llm.replies import scrub_all

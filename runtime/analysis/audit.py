@@ -14,7 +14,7 @@ from rollmill.runtime.dataset.codecs import Codecs
 from rollmill.runtime.dataset.folder import Shard
 from rollmill.runtime.dataset.reader import DamagedShard, read_batches
 from rollmill.runtime.dataset.schema import episode_schema, error_schema
-from rollmill.runtime.plan import Plan, Written, keys_of
+from rollmill.runtime.plan import KEY_COLUMNS, Plan, Written, keys_of
 from rollmill.runtime.tasks.rows import Tasks
 
 _EXAMPLES = 5
@@ -85,7 +85,7 @@ def _check(batch: Any, plan: Written, tally: _Tally, shard: Shard) -> int:
     keys, is_planned = keys_of(batch), plan.fits(batch)
     tally.note("episodes outside the plan", keys[~is_planned], shard)
     planned = keys[is_planned]
-    is_first = plan.mark(batch.select(["round", "task_index", "sample"]).filter(is_planned))
+    is_first = plan.mark(batch.select(KEY_COLUMNS).filter(is_planned))
     tally.note("second copies", planned[~is_first], shard)
     steps = batch["steps"].fill_null(-2).to_numpy()
     lengths = (pc.list_value_length(batch[name]).fill_null(-1).to_numpy() - n for name, n in _BEYOND_STEPS.items())

@@ -12,13 +12,26 @@ from rollmill.runtime.analysis.database import Database, only
 from rollmill.runtime.dataset.folder import Shard
 from rollmill.runtime.dataset.reader import StoredRun, episodes_in, read_batches
 from rollmill.runtime.dataset.schema import error_schema
+from rollmill.runtime.plan import KEY_COLUMNS
 from rollmill.runtime.rollouts import Rollout
 
 PAGE = 50
 _BINS = 40
-_KEY = ["round", "task_index", "sample"]
-_LISTED = [*_KEY, "task_id", "total_reward", "steps", "stop_reason", "flags", "attempts", "policy_version", "duration"]
-_COLUMNS = {"data": [*_LISTED, "started_at"], "errors": [*_KEY, "task_id", "attempt", "stage", "error", "traceback"]}
+_LISTED = [
+    *KEY_COLUMNS,
+    "task_id",
+    "total_reward",
+    "steps",
+    "stop_reason",
+    "flags",
+    "attempts",
+    "policy_version",
+    "duration",
+]
+_COLUMNS = {
+    "data": [*_LISTED, "started_at"],
+    "errors": [*KEY_COLUMNS, "task_id", "attempt", "stage", "error", "traceback"],
+}
 _SELECT = {"data": "SELECT * REPLACE (epoch_ms(started_at) AS started_at) FROM batch", "errors": "FROM batch"}
 # A page chooses among these by name, and its text only ever reaches the database as a parameter.
 _FILTERS = {
@@ -96,7 +109,7 @@ class Index:
             raise ConfigError("there is no such column")
         conditions = [(sql, convert(asked[name])) for name, (sql, convert) in _FILTERS.items() if asked.get(name)]  # type: ignore[operator]
         where, values = " AND ".join(["true", *(sql for sql, _ in conditions)]), [value for _, value in conditions]
-        order = f"{sort} {'DESC' if asked.get('descending') else 'ASC'} NULLS LAST, {', '.join(_KEY)}"
+        order = f"{sort} {'DESC' if asked.get('descending') else 'ASC'} NULLS LAST, {', '.join(KEY_COLUMNS)}"
         query = f"SELECT {', '.join(_LISTED)} FROM data WHERE {where} ORDER BY {order} LIMIT {PAGE} OFFSET ?"
         return {
             "count": self._database.rows(f"SELECT count(*) FROM data WHERE {where}", *values)[0][0],
@@ -105,7 +118,8 @@ class Index:
 
     def errors(self, asked: Mapping[str, str]) -> dict[str, Any]:
         causes = "SELECT stage, error, count(*) AS count FROM errors GROUP BY 1, 2 ORDER BY 3 DESC, 1, 2 LIMIT 10"
-        rows = f"SELECT * EXCLUDE (shard, place) FROM errors ORDER BY {', '.join(_KEY)}, attempt LIMIT {PAGE} OFFSET ?"
+        order = ", ".join([*KEY_COLUMNS, "attempt"])
+        rows = f"SELECT * EXCLUDE (shard, place) FROM errors ORDER BY {order} LIMIT {PAGE} OFFSET ?"
         return {
             "count": self._database.rows("SELECT count(*) FROM errors")[0][0],
             "causes": self._database.records(causes),

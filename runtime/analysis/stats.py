@@ -10,9 +10,9 @@ from rollmill.runtime.analysis.database import Database, only, scratch_database
 from rollmill.runtime.analysis.estimates import interval, pass_at
 from rollmill.runtime.dataset.reader import StoredRun
 from rollmill.runtime.dataset.schema import CALL, error_schema
+from rollmill.runtime.plan import KEY_COLUMNS
 
-_KEY = ["round", "task_index", "sample"]
-_SCALARS = [*_KEY, "task_id", "steps", "total_reward", "attempts", "stop_reason", "flags"]
+_SCALARS = [*KEY_COLUMNS, "task_id", "steps", "total_reward", "attempts", "stop_reason", "flags"]
 _SCALARS += ["duration", "policy_seconds", "env_seconds"]
 _OF_A_CALL = ["prompt_tokens", "completion_tokens", "cached_tokens", "cost", "latency"]
 _EXACT_QUANTILES = 200_000
@@ -49,7 +49,7 @@ _ERRORS = "SELECT stage, error, count(*) AS count FROM errors GROUP BY 1, 2 ORDE
 def stats(run: StoredRun, pass_reward: float = 1.0) -> dict[str, Any]:
     if not math.isfinite(pass_reward):
         raise ConfigError(f"--pass-reward must be a finite number, not {pass_reward}")
-    manifest, of_errors = run.manifest, [*_KEY, "stage", "error"]
+    manifest, of_errors = run.manifest, [*KEY_COLUMNS, "stage", "error"]
     with scratch_database() as database:
         database.create("data", "FROM batch", only(run.schema, _SCALARS), run.batches(_SCALARS))
         database.require_distinct("data", run.folder)

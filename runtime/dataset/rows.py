@@ -12,6 +12,7 @@ from rollmill.runtime.dataset.codecs import Codec, Codecs
 from rollmill.runtime.dataset.descriptions import to_plain
 from rollmill.runtime.dataset.schema import CALL, episode_schema, error_schema
 from rollmill.runtime.dataset.strings import to_json
+from rollmill.runtime.plan import KEY_COLUMNS
 from rollmill.runtime.trace import Failure, Trace
 
 _CALL_FIELDS = [field.name for field in CALL]
@@ -80,7 +81,7 @@ class RowEncoder:
 
 def _key_columns(traces: Sequence[Trace]) -> dict[str, Any]:
     return {
-        **{name: [t.job.key[at] for t in traces] for at, name in enumerate(("round", "task_index", "sample"))},
+        **{name: [t.job.key[at] for t in traces] for at, name in enumerate(KEY_COLUMNS)},
         "task_id": [scrub(t.task_id, t.flags) for t in traces],
         "env_seed": [t.env_seed for t in traces],
         "policy_seed": [t.policy_seed for t in traces],

@@ -18,12 +18,12 @@ from rollmill.environments.logs import log
 from rollmill.environments.secrets import redact
 from rollmill.runtime.dataset.folder import RunFolder
 from rollmill.runtime.dataset.reader import read_batches
-from rollmill.runtime.plan import Written
+from rollmill.runtime.plan import KEY_COLUMNS, Written
 
 _SHARD_BYTES = 64 * 2**20  # in memory; at most twice this is held
 _ROW_GROUP_BYTES = 8 * 2**20
 _LOOSE_BATCHES = 256  # then they are joined: a batch of one row takes 20 kB, with its hundred buffers
-_COUNTED = ["round", "task_index", "sample", "steps", "total_reward", "attempts", "flags", "stop_reason"]
+_COUNTED = [*KEY_COLUMNS, "steps", "total_reward", "attempts", "flags", "stop_reason"]
 
 
 @dataclass(slots=True)

@@ -22,7 +22,7 @@ from rollmill.runtime.exports.selection import Choice, Selection
 from rollmill.runtime.exports.tokens import Tokens
 from rollmill.runtime.exports.transitions import Transitions
 
-_FORMATS: dict[str, type[Format]] = {
+FORMATS: dict[str, type[Format]] = {
     "sft": Sft,
     "dpo": Dpo,
     "tokens": Tokens,
@@ -98,9 +98,9 @@ def export(
 
 
 def _format(run: StoredRun, name: str, policy: Mapping[str, Any]) -> Format:
-    if name not in _FORMATS:
-        raise ConfigError(f'unknown format "{name}". {suggest(name, _FORMATS)}')
-    if issubclass(kind := _FORMATS[name], Chats):
+    if name not in FORMATS:
+        raise ConfigError(f'unknown format "{name}". {suggest(name, FORMATS)}')
+    if issubclass(kind := FORMATS[name], Chats):
         return kind(run, validate(PlaySettings, policy))
     if policy:
         raise ConfigError("--set is for sft and dpo, where it says how scripted episodes are rendered")

@@ -13,8 +13,9 @@ import pyarrow as pa
 from rollmill.environments.errors import ConfigError
 from rollmill.runtime.analysis.database import Database, only
 from rollmill.runtime.dataset.reader import StoredRun
+from rollmill.runtime.plan import KEY_COLUMNS
 
-_COLUMNS = ["round", "task_index", "sample", "task_id", "total_reward", "flags"]
+_COLUMNS = [*KEY_COLUMNS, "task_id", "total_reward", "flags"]
 _GROUP = "PARTITION BY round, task_index"
 
 

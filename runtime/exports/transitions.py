@@ -10,6 +10,7 @@ from rollmill.runtime.dataset.layouts import Layout
 from rollmill.runtime.dataset.reader import StoredRun
 from rollmill.runtime.exports.format import Format
 from rollmill.runtime.exports.selection import Choice
+from rollmill.runtime.plan import KEY_COLUMNS
 
 
 class Transitions(Format):
@@ -33,7 +34,7 @@ class Transitions(Format):
         bonus = batch["total_reward"].fill_null(0).to_numpy() - np.bincount(episode, rewards, len(batch))
         rewards[ends[scored] - 1] += bonus[scored]
         observations = _shaped(batch["observations"].flatten(), spaces["observation"])
-        keys = (batch[name].cast(pa.string()) for name in ("round", "task_index", "sample"))
+        keys = (batch[name].cast(pa.string()) for name in KEY_COLUMNS)
         return pa.record_batch(
             {
                 "eps_id": pc.binary_join_element_wise(*keys, "/").take(episode),

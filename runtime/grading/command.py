@@ -11,11 +11,10 @@ from typing import Any
 
 from rollmill.environments import scratch
 from rollmill.environments.errors import ConfigError
-from rollmill.environments.goals import require_hidden
 from rollmill.environments.logs import log
 from rollmill.environments.shell.sandbox import Sandbox
 from rollmill.environments.values import Task
-from rollmill.environments.workspace import MOUNT, fill
+from rollmill.environments.workspace import MOUNT, fill, require_hidden
 from rollmill.runtime.grading.answers import final_answer
 from rollmill.runtime.grading.grader import BuiltInGrader
 from rollmill.runtime.rollouts import Rollout

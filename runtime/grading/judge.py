@@ -5,9 +5,8 @@ import re
 from typing import Any
 
 from rollmill.environments.errors import ConfigError
-from rollmill.environments.goals import cut
 from rollmill.environments.validation import validate
-from rollmill.environments.values import Task, as_text
+from rollmill.environments.values import Task, as_text, cut
 from rollmill.policies.llm.caller import Caller, Request
 from rollmill.policies.llm.player import call_seed
 from rollmill.policies.llm.preflight import preflight

@@ -3,8 +3,8 @@
 import asyncio
 from typing import Any
 
+from rollmill.environments.background import run_blocking
 from rollmill.environments.blocking import BlockingForm
-from rollmill.environments.lanes import run_blocking
 from rollmill.environments.values import Task
 from rollmill.runtime.grading.answers import final_answer
 from rollmill.runtime.grading.grader import BuiltInGrader

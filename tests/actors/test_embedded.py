@@ -1,5 +1,6 @@
 """A whole `rollmill run` in a process of its own, with its own Ray."""
 
+import asyncio
 import contextlib
 import inspect
 import ipaddress
@@ -120,3 +121,20 @@ def test_a_cluster_that_is_not_there_is_bad_input(tmp_path):
         unused.bind(("127.0.0.1", 0))
         result = cli("run", GatedRun(tmp_path).config, RAY_ADDRESS=f"127.0.0.1:{unused.getsockname()[1]}")
     assert (result.returncode, "cannot join the Ray cluster" in result.stderr) == (2, True)
+
+
+def test_a_low_limit_on_open_files_lowers_the_concurrency_and_fails_no_episode(tmp_path, model):
+    async def after_a_while(body):
+        peaks.append(model.in_flight)
+        await asyncio.sleep(1)
+        return "50"
+
+    peaks, model.default = [], after_a_while
+    config = {"environment": {"type": "guessing", "max_turns": 1}, "policy": model.policy(), "tasks": 600}
+    config |= {"resources": {"actors": 1, "concurrency": 600}, "output": "run"}
+    (tmp_path / "run.json").write_text(json.dumps(config))
+    command = ["sh", "-c", 'ulimit -n 500 && exec "$0" run run.json', ROLLMILL]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=240)
+    assert (result.returncode, max(peaks) <= 300) == (0, True), result.stderr
+    assert "too few open files" in result.stderr and not (tmp_path / "run" / "errors").exists()
+    assert not any(event["event"] == "model_call_retried" for event in log_events(tmp_path / "run"))

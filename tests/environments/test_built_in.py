@@ -49,3 +49,9 @@ def test_a_box_action_may_exceed_its_bounds_but_must_be_finite():
     assert pendulum.step([np.nan]).metadata["error"]
     assert not pendulum.step([99.0]).metadata
     assert pendulum.step([0.0]).truncated
+
+
+def test_gymnasiums_options_may_be_json_text_as_in_a_table():
+    env = rollmill.make_environment("gymnasium", id="CartPole-v1")
+    for options in ({"low": 0.125, "high": 0.125}, '{"low": 0.125, "high": 0.125}'):
+        assert env.reset(task={"options": options}).data.tolist() == [0.125] * 4

@@ -157,3 +157,24 @@ async def test_the_workers_that_fit_finish_the_run():
     start = world.start
     world.start = lambda slots: start(slots) if slots == 2 else asyncio.Event().wait()
     assert (await world.run(40, slots=[2, 3, 3])).episodes == 40
+
+
+async def test_near_the_end_no_slow_episode_waits_in_a_queue():
+    world, held = Simulation(), []
+    start = world.start
+
+    async def start_slow(slots):
+        worker = await start(slots)
+
+        async def exchange(jobs, slots):
+            worker.jobs += jobs
+            held.append(len(worker.jobs))
+            await asyncio.sleep(0.02)
+            return Report(finished=[worker.jobs.pop(0).key for _ in range(min(2, len(worker.jobs)))])
+
+        worker.exchange = exchange
+        return worker
+
+    world.start = start_slow
+    assert (await world.run(238, slots=[60, 60])).episodes == 238
+    assert max(held) == 60
