@@ -1,6 +1,7 @@
 """Any Gymnasium environment as a rollmill environment."""
 
 import inspect
+from collections.abc import Collection
 from typing import Any
 
 import gymnasium
@@ -28,7 +29,20 @@ def make(id: str, **settings: Any) -> "GymnasiumEnvironment":
     if type(environment.env.unwrapped).__module__.startswith("gymnasium.") and spec and not spec.additional_wrappers:
         environment.reusable = True
         environment._may_use_global_random = False
+        if environment._members:  # most of them assert on each step what `step` here has just checked
+            environment.env.unwrapped.action_space = _Listed(environment._members)
     return environment
+
+
+class _Listed(spaces.Discrete):  # type: ignore[type-arg]  # not generic in every Gymnasium that we support
+    """Looks its members up, where `Discrete.contains` takes a quarter of a CartPole step."""
+
+    def __init__(self, members: Collection[int]) -> None:
+        super().__init__(len(members), start=min(members))
+        self._members = frozenset(members)
+
+    def contains(self, x: Any) -> bool:
+        return (type(x) is np.int64 and x in self._members) or super().contains(x)
 
 
 def docs_of(env: gymnasium.Env[Any, Any]) -> str:
@@ -49,7 +63,7 @@ class GymnasiumEnvironment(Environment):
         self.reusable = bool(getattr(env.unwrapped, "reusable", False))
         self._description = super().describe()
         space = self.action_space
-        # `Discrete.contains` costs a third of a CartPole step, and more for a Python integer than for its own type.
+        # In the space's own type, which `Discrete.contains` checks sooner than a Python integer.
         self._members: dict[int, Any] = {}
         if isinstance(space, spaces.Discrete) and space.n <= _MOST_MEMBERS_LISTED:
             self._members = {int(member): member for member in space.start + np.arange(space.n, dtype=space.dtype)}

@@ -147,6 +147,7 @@ def _write_shard(batches: list[Any], file: BinaryIO) -> None:
         file,
         row_group_size=max(1, table.num_rows * _ROW_GROUP_BYTES // table.nbytes),
         compression="zstd",
+        use_dictionary=False,  # zstd finds the repeats, and on floats a dictionary is built only to be given up
         write_page_checksum=True,
         # Statistics of lists and long texts cost time and filter nothing.
         write_statistics=[f.name for f in table.schema if pa.types.is_primitive(f.type) or f.name == "stop_reason"],
