@@ -34,7 +34,7 @@ def make(id: str, **settings: Any) -> "GymnasiumEnvironment":
     return environment
 
 
-class _Listed(spaces.Discrete):  # type: ignore[type-arg]  # not generic in every Gymnasium that we support
+class _Listed(spaces.Discrete):
     """Looks its members up, where `Discrete.contains` takes a quarter of a CartPole step."""
 
     def __init__(self, members: Collection[int]) -> None:

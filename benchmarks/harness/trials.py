@@ -1,6 +1,7 @@
 """Runs one contender in processes of its own, and measures all of them from outside."""
 
 import contextlib
+import ctypes
 import json
 import os
 import select
@@ -23,6 +24,7 @@ CONTENDERS = ROOT / "benchmarks" / "contenders"
 ROLLMILL = Path(sys.executable).with_name("rollmill")
 _SAMPLE_EVERY = 0.25
 _PATIENCE = 1800
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 @dataclass(slots=True)
@@ -49,7 +51,9 @@ class Trial:
 
 def launch(command: Sequence[object], variables: Mapping[str, str] = {}, *, with_memory: bool = False) -> Trial:
     """Runs in an empty folder. Memory is measured only on request, since reading it slows the processes."""
-    trial, line = Trial(), list(map(str, command))
+    # Orphans, as a browser leaves when it closes, then stay in the tree, and their CPU time with them.
+    ctypes.CDLL(None).prctl(*map(ctypes.c_ulong, (_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)))
+    trial, line, bystanders = Trial(), list(map(str, command)), set(psutil.Process().children(recursive=True))
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         started = time.time()
         process = psutil.Popen(
@@ -58,13 +62,15 @@ def launch(command: Sequence[object], variables: Mapping[str, str] = {}, *, with
         exited = os.pidfd_open(process.pid)
         try:
             while not _is_readable(exited) and time.time() < started + _PATIENCE:
-                _sample(process, trial, with_memory and len(trial.cpu_samples) % 4 == 0)
+                _sample(bystanders, trial, with_memory and len(trial.cpu_samples) % 4 == 0)
             trial.launch_to_exit = time.time() - started
-            _sample(process, trial, with_memory=False)
+            _sample(bystanders, trial, with_memory=False)
         finally:
             os.close(exited)
             os.killpg(process.pid, signal.SIGKILL)  # before it is reaped, while the group's id is still its own
-        if process.wait():
+            code = process.wait()
+            _end_orphans(bystanders)
+        if code:
             err.seek(0)
             raise RuntimeError(f"{' '.join(line)} failed:\n{err.read()[-3000:].decode(errors='replace')}")
         out.seek(0)
@@ -76,9 +82,16 @@ def _is_readable(descriptor: int) -> bool:
     return bool(select.select([descriptor], [], [], _SAMPLE_EVERY)[0])
 
 
-def _sample(root: psutil.Process, trial: Trial, with_memory: bool) -> None:
+def _end_orphans(bystanders: set[psutil.Process]) -> None:
+    while orphans := set(psutil.Process().children()) - bystanders:
+        for orphan in orphans:
+            orphan.kill()
+            orphan.wait()
+
+
+def _sample(bystanders: set[psutil.Process], trial: Trial, with_memory: bool) -> None:
     seconds = memory = 0
-    for process in (root, *root.children(recursive=True)):
+    for process in set(psutil.Process().children(recursive=True)) - bystanders:
         with contextlib.suppress(psutil.Error):
             seconds += sum(process.cpu_times()[:4])  # its own, and that of the children it has reaped
             memory += process.memory_full_info().pss if with_memory else 0

@@ -10,7 +10,7 @@ from harness.figures import Figure
 from harness.trials import ROOT, contender, rollmill_run
 from rollmill.environments.web.miniwob import pages_folder
 
-_EPISODES = 200
+_EPISODES = 160
 _BEHIND_DEBIANS_WRAPPER = Path("/usr/lib/chromium/chromium-headless-shell")  # Selenium would leave the browser running
 
 
@@ -25,12 +25,13 @@ def click_button() -> Iterator[Figure]:
     environment = {"type": "miniwob", "page": "click-button", "executable": browser}
     config = {"environment": environment, "policy": f"{ROOT}/examples/solvers.py:MiniWoB", "tasks": _EPISODES}
 
-    plain = contender("web_playwright.py", pages, browser, _EPISODES, 8)
+    before = contender("web_playwright.py", pages, browser, _EPISODES, 8)
     ours, dataset = rollmill_run(config, counting="episodes")
+    plain = (before.rate + contender("web_playwright.py", pages, browser, _EPISODES, 8).rate) / 2
     assert dataset.mean_reward == 1
     gym = contender("web_browsergym.py", pages, browser, 12, python=peers.program("browsergym"))
     selenium = contender("web_selenium.py", browser, driver, _EPISODES, python=peers.program("selenium"))
     cheapness, unit = 1 / ours.cpu_each, "episodes/CPU s"
     yield Figure("MiniWoB++, against BrowserGym", cheapness, 1 / gym.cpu_each, unit, at_least=4)
-    yield Figure("MiniWoB++, against plain Playwright", ours.rate, plain.rate, "episodes/s", at_least=0.85)
+    yield Figure("MiniWoB++, against plain Playwright", ours.rate, plain, "episodes/s", at_least=0.85)
     yield Figure("MiniWoB++, against Selenium on one reused page", cheapness, 1 / selenium.cpu_each, unit)

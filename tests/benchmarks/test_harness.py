@@ -3,32 +3,29 @@
 import subprocess
 import sys
 
-import pytest
-
 from support.tools import ROOT
 
 
-@pytest.fixture(autouse=True)
-def importable(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+def cpu_of(*command):
+    """In a process of its own, since the harness adopts orphans."""
+    script = "import sys; from harness.trials import launch; print(launch(sys.argv[1:]).cpu_samples[-1][1])"
+    line = [sys.executable, "-c", script, *command]
+    return subprocess.run(line, cwd=ROOT / "benchmarks", capture_output=True, text=True, timeout=120)
 
 
-def test_cpu_is_counted_for_grandchildren_that_have_exited():
-    from harness.trials import launch
-
+def test_cpu_is_counted_for_children_and_orphans_that_have_exited():
     burn = "import time\nwhile time.process_time() < 0.5: pass"
-    trial = launch(["sh", "-c", '"$0" -c "$1"; "$0" -c "$1"; true', sys.executable, burn])
-    assert trial.cpu_samples[-1][1] >= 0.95
+    result = cpu_of("sh", "-c", '"$0" -c "$1"; ("$0" -c "$1" &) | cat; true', sys.executable, burn)
+    assert float(result.stdout) >= 0.95
 
 
 def test_a_contender_that_fails_gives_no_figure():
-    from harness.trials import launch
-
-    with pytest.raises(RuntimeError, match="broken"):
-        launch(["sh", "-c", "echo broken >&2; exit 1"])
+    result = cpu_of("sh", "-c", "echo broken >&2; exit 1")
+    assert (result.stdout, result.stderr.split()[-2:]) == ("", ["failed:", "broken"])
 
 
-def test_a_missed_target_is_marked_by_the_median_of_the_rounds(tmp_path):
+def test_a_missed_target_is_marked_by_the_median_of_the_rounds(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     from harness import chart
     from harness.figures import Figure, gather, table
 
