@@ -10,7 +10,7 @@ from harness.figures import Figure
 from harness.trials import ROOT, contender, rollmill_run
 from rollmill.environments.web.miniwob import pages_folder
 
-_EPISODES = 160
+_EPISODES = 240
 _BEHIND_DEBIANS_WRAPPER = Path("/usr/lib/chromium/chromium-headless-shell")  # Selenium would leave the browser running
 
 
