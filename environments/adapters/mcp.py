@@ -11,10 +11,10 @@ import tempfile
 from pathlib import Path
 from typing import IO, Any
 
-from rollmill.environments.adapters.extras import require
 from rollmill.environments.adapters.served import ServedEnvironment
 from rollmill.environments.blocking import BlockingForm
 from rollmill.environments.errors import ConfigError, InvalidAction, RollmillError, explain
+from rollmill.environments.extras import require
 from rollmill.environments.runs import locate
 from rollmill.environments.values import ActionSpec, Observation, Task
 from rollmill.environments.workspace import Template, Workspace, check_files

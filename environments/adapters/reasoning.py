@@ -11,10 +11,10 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from rollmill.environments.adapters.extras import require
 from rollmill.environments.base import AsyncEnvironment
 from rollmill.environments.blocking import BlockingForm
 from rollmill.environments.errors import ConfigError, RollmillError, explain, suggest
+from rollmill.environments.extras import require
 from rollmill.environments.question import answer_in
 from rollmill.environments.runs import queueing
 from rollmill.environments.sharing import shared

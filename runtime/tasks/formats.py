@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import yaml
 
 from rollmill.environments.errors import ConfigError, explain, suggest
+from rollmill.environments.extras import require
 from rollmill.environments.secrets import redact
 from rollmill.environments.sizes import LARGEST_TASK, TOO_DEEP, too_large
 from rollmill.runtime.config import TaskSource
@@ -188,10 +189,7 @@ def _rows_in(batches: Iterator[Any], source: Source) -> Rows:
 
 
 def _hugging_face(source: Source, wanted: TaskSource) -> Rows:
-    try:
-        import datasets
-    except ImportError:
-        raise ConfigError(f"{source}: a Hugging Face dataset needs its package: pip install datasets") from None
+    datasets = require("datasets", "datasets", f"{source}, as a Hugging Face dataset,")
     is_saved = any(Path(source, name).exists() for name in ("state.json", "dataset_dict.json"))
     try:
         found = datasets.load_from_disk(str(source)) if is_saved else datasets.load_dataset(str(source), wanted.subset)
