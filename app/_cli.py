@@ -54,6 +54,21 @@ def _progress() -> Iterator["Progress"]:
         yield progress
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        import importlib.metadata
+
+        print(f"rollmill {importlib.metadata.version('rollmill')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def run(
     config: Annotated[str, typer.Argument(help="A YAML, TOML or JSON file.")],

@@ -35,8 +35,10 @@ WORKLOADS = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; by default, all")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--chart", type=Path, metavar="FILE.png")
+    parser.add_argument(
+        "--rounds", type=int, default=3, help="3 by default; crowd, long-tail, tokens and scale run once"
+    )
+    parser.add_argument("--chart", type=Path, metavar="FILE.png", help="also draw the speeds")
     parser.add_argument("--install", action="store_true", help="only install the peers, which needs the network")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):

@@ -2,6 +2,8 @@
 
 As root on Debian the first three come from apt. Otherwise the browser is Playwright's, and bubblewrap conda-forge's.
 What comes from conda-forge, as SeaweedFS always does, goes into .cache/.
+
+Usage: .venv/bin/python scripts/system_parts.py [--without-s3]
 """
 
 import asyncio
@@ -38,7 +40,7 @@ def main() -> None:
         asyncio.run(from_conda_forge("bubblewrap"))
     if not shutil.which("ip"):
         from_apt("iproute2")
-    if not (CACHE / "seaweedfs" / "bin" / "weed").exists():
+    if "--without-s3" not in sys.argv and not (CACHE / "seaweedfs" / "bin" / "weed").exists():
         asyncio.run(from_conda_forge("seaweedfs", "==4.18"))
     if not any(map(shutil.which, BROWSERS)) and not from_apt("chromium-headless-shell", "fonts-liberation"):
         sys.exit(subprocess.run([sys.executable, "-m", "playwright", "install", "chromium-headless-shell"]).returncode)

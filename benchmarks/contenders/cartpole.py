@@ -1,5 +1,6 @@
-"""CartPole under a random policy, for some seconds. Usage: bare|vector|minari|ray SECONDS"""
+"""CartPole under a random policy, for some seconds. Usage: bare|parallel|vector|minari|ray SECONDS"""
 
+import multiprocessing
 import os
 import sys
 import time
@@ -30,6 +31,17 @@ def play(env: gymnasium.Env, until: float) -> int:
 def bare(seconds: float) -> None:
     env, began = make(), time.time()
     report(began, play(env, began + seconds))
+
+
+def _play_until(end: float) -> int:
+    return play(make(), end)
+
+
+def parallel(seconds: float) -> None:
+    cores = len(os.sched_getaffinity(0))
+    with multiprocessing.get_context("fork").Pool(cores) as pool:
+        began = time.time()
+        report(began, sum(pool.map(_play_until, [began + seconds] * cores, chunksize=1)))
 
 
 def minari(seconds: float) -> None:
@@ -81,4 +93,4 @@ def ray(seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    {"bare": bare, "vector": vector, "minari": minari, "ray": ray}[sys.argv[1]](float(sys.argv[2]))
+    {play.__name__: play for play in (bare, parallel, vector, minari, ray)}[sys.argv[1]](float(sys.argv[2]))

@@ -13,8 +13,10 @@ def speed() -> Iterator[Figure]:
     vector, before = contender("cartpole.py", "vector", 4).rate, contender("cartpole.py", "bare", 5).rate
     ours = rollmill_run(CONFIG)[0].rate
     bare = (before + contender("cartpole.py", "bare", 5).rate) / 2
+    parallel = contender("cartpole.py", "parallel", 5).rate
     minari = contender("cartpole.py", "minari", 3, python=peers.program("minari")).rate
     yield Figure("CartPole, against a bare loop", ours, bare, "steps/s", at_least=1.2)
+    yield Figure("CartPole, against a bare loop on each core", ours, parallel, "steps/s")
     yield Figure("CartPole, against `AsyncVectorEnv`", ours, vector, "steps/s", at_least=8)
     yield Figure("CartPole, against Minari", ours, minari, "steps/s", at_least=25)
     by_call = contender("cartpole.py", "ray", 4).rate

@@ -43,15 +43,13 @@ def _verifiers(server: mock.Mock, episodes: int) -> Trial:
 
 
 def three_turns() -> Iterator[Figure]:
-    episodes = 30 * _IN_FLIGHT
+    episodes = 20 * _IN_FLIGHT
     with mock.serving(0.2) as server:
-        bare = contender("llm_loop.py", "aiohttp", server.url, episodes // 3, _IN_FLIGHT)
+        bare = contender("llm_loop.py", "aiohttp", server.url, episodes, _IN_FLIGHT)
         ours, _ = rollmill_run(_config(server, episodes, _IN_FLIGHT))
-        openai = contender(
-            "llm_loop.py", "openai", server.url, episodes // 3, _IN_FLIGHT, python=peers.program("openai")
-        )
+        openai = contender("llm_loop.py", "openai", server.url, episodes, _IN_FLIGHT, python=peers.program("openai"))
         server.take_calls()
-        inspect, verifiers = _inspect(server, 3 * _IN_FLIGHT), _verifiers(server, 4 * _IN_FLIGHT)
+        inspect, verifiers = _inspect(server, 4 * _IN_FLIGHT), _verifiers(server, 4 * _IN_FLIGHT)
     yield Figure("LLM, against bare aiohttp", ours.rate, bare.rate, "calls/s", at_least=0.9)
     yield Figure("LLM, against an `openai` loop", ours.rate, openai.rate, "calls/s")
     yield Figure("LLM, against Inspect", ours.rate, inspect.rate, "calls/s", at_least=5)

@@ -1,6 +1,8 @@
 """The `cli` environment."""
 
 import asyncio
+import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from rollmill.environments.shell.supervisor import Supervisor
 from rollmill.environments.values import Observation, Task
 from rollmill.environments.workspace import MOUNT, Template, Workspace, check_files
 
+_MOUNT_AS_A_WORD = re.compile(rf"(?<![\w./~$}})-]){MOUNT}(?![\w.-])")
 _SAFE = f"You have a read-only command line, with quotes, globs and pipes. The commands are: {', '.join(ALLOWED)}."
 _FULL = (
     "You have a bash shell. Each command starts afresh in your current directory, which only the cd action changes. "
@@ -137,7 +140,14 @@ class AsyncCLIEnvironment(AsyncGoalEnvironment):
         if self._supervisor is None:
             variables = {"HOME": root if space.is_private else temporary, "TMPDIR": temporary}
             self._supervisor = sandbox.supervisor(folders, variables)
-        return await self._supervisor.run(command, (directory, root), self.timeout, self.max_output)
+        if (
+            sandbox.kind == "none" and space.is_private
+        ):  # or the path that the agent is shown would be the machine's own
+            command = _MOUNT_AS_A_WORD.sub(lambda _: str(space.root), command)
+        result = await self._supervisor.run(command, (directory, root), self.timeout, self.max_output)
+        if not os.path.isdir(space.directory):
+            space.directory = space.root
+        return result
 
     @action
     def cd(self, directory: str) -> dict[str, Any]:

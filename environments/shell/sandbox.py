@@ -34,10 +34,21 @@ class Sandbox:
         if self.kind not in ("bubblewrap", "none"):
             raise ConfigError(f'sandbox must be "bubblewrap" or "none", not "{self.kind}"')
 
+    def _require_interpreters(self) -> None:
+        """A virtual environment only links to its Python. Without that, a command would quietly get the system's."""
+        shown = [Path("/usr"), *(mount.resolve() for mount in self.mounts)]
+        for folder in map(Path, self.variables.get("PATH", "").split(":")):
+            if folder.is_absolute() and (folder.parent / "pyvenv.cfg").exists():
+                real = (folder / "python").resolve()
+                if not any(map(real.is_relative_to, shown)):
+                    raise ConfigError(f"{folder}/python leads to {real}, so mounts must also have {real.parents[1]}")
+
     def require(self) -> None:
         for mount in self.mounts:
             if not mount.exists():
                 raise ConfigError(f"mounts: {mount} does not exist")
+        if self.kind == "bubblewrap":
+            self._require_interpreters()
         if self.kind == "bubblewrap" and (problem := _why_not_bubblewrap(os.environ.get("PATH", ""))):
             advice = (
                 "Install bubblewrap 0.8 or newer; or set sandbox: none, to run the agent's commands with your rights"
@@ -63,6 +74,8 @@ class Sandbox:
 
     def _arguments(self, folders: Mapping[str, Path]) -> list[str]:
         arguments = [*_isolation(), *(["--share-net"] if self.network else [])]
+        if not self.network:  # or a test could not reach its own server as localhost
+            arguments += ["--ro-bind", str(Path(__file__).with_name("hosts.txt")), "/etc/hosts"]
         if run := current_run.get():  # in a container, a project and its answers often live under /usr
             for project in {run.base, Path.cwd()}:
                 if project.is_relative_to("/usr") and len(project.parts) > 3:

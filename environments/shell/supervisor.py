@@ -7,6 +7,7 @@ later command needs: if an agent or a timeout ends it, the next command gets a n
 import asyncio
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -15,6 +16,7 @@ from typing import Any
 
 from rollmill.environments.errors import InvalidAction, RollmillError
 from rollmill.environments.shell.processes import Output, Result, end, exit_code_of, kill_group, reading
+from rollmill.environments.shell.safe_commands import SYSTEM_PATH
 
 _LONGEST_COMMAND = 120_000  # Linux takes 128 KiB in one argument
 _STARTED = b"+"
@@ -33,7 +35,7 @@ while for _field in _here _home _line; do IFS= LC_ALL=C read -r -d '' $_field ||
         exec </dev/null 2>&4 4>&-
         [ $$ != 1 ] || exec >/proc/self/fd/1 2>/proc/self/fd/2
         cd -- "$_here" 2>/dev/null || cd -- "$_home" || exit
-        exec bash --norc -c -- "$_line" bash
+        exec -a bash "$BASH" --norc -c -- "$_line" bash
     )
     _code=$?
     while [ $$ = 1 ] && kill -KILL -1; do :; done
@@ -45,7 +47,8 @@ done
 class Supervisor:
     def __init__(self, sandbox: Sequence[str], limits: str, variables: Mapping[str, str]) -> None:
         """`sandbox` begins the command line. With none, the process group is killed after each command."""
-        self._line = [*sandbox, "bash", "--norc", "-c", _SCRIPT.format(limits=limits)]
+        bash = shutil.which("bash", path=SYSTEM_PATH) or "bash"  # the user's own PATH may not lead to it
+        self._line = [*sandbox, bash, "--norc", "-c", _SCRIPT.format(limits=limits), "bash"]
         self._is_sandboxed, self._variables = bool(sandbox), variables
         self._process: subprocess.Popen[bytes] | None = None
 

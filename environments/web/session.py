@@ -6,17 +6,19 @@ from typing import Any
 
 from playwright.async_api import BrowserContext, Dialog, Page
 from playwright.async_api import Error as PlaywrightError
+from playwright.async_api import TimeoutError as PlaywrightTimeout
 
 from rollmill.environments.errors import RollmillError
 
 _MOST_EVENTS, _MOST_TABS = 20, 10
 _TAB_WAIT = 5.0
-_LOOKS = 5
+_LOOKS = 20
 # One script for all, since each call into the page costs a hundredth of an episode. An action's own handlers have run
 # by now; the timer lets those that they queued run too.
 _READ_PAGE = """async settles => {{
     if (settles) await new Promise(done => setTimeout(done));
-    return [document.readyState, ({probe})(), document.title, document.body?.innerText ?? ''];
+    const isLoaded = document.readyState === 'complete';
+    return [isLoaded, location.href, ({probe})(), document.title, document.body?.innerText ?? ''];
 }}"""
 
 
@@ -29,6 +31,7 @@ class Session:
         self.page: Page
         self._known: list[Page] = []
         self._events: list[str] = []
+        self._never_loads: tuple[Page, str] | None = None
         self._tabs_promised = 0
         self._tab_opened = asyncio.Event()
         context.on("dialog", self._on_dialog)
@@ -92,21 +95,21 @@ class Session:
         """A page that changes under us is looked at again. The action that led here is never repeated."""
         for remaining in reversed(range(_LOOKS)):
             await self._follow_tabs()
-            page = self.page
+            page, url = self.page, self.page.url
             try:
-                url = page.url
-                state, self.probed, title, content = await page.evaluate(self._read_page, after_action)
+                is_loaded, address, self.probed, title, content = await page.evaluate(self._read_page, after_action)
                 if remaining and (self._have_tabs_changed or page.url != url):
                     continue
-                if state != "complete":
-                    with contextlib.suppress(PlaywrightError):  # a slow picture is no reason to show nothing
-                        await page.wait_for_load_state()
-                    url = page.url
-                    _, self.probed, title, content = await page.evaluate(self._read_page, False)
+                if remaining and not is_loaded and self._never_loads != (page, url):
+                    await self._wait_for_load(page)
+                    continue
                 snapshot = await page.aria_snapshot(mode="ai")
                 image = await page.screenshot(animations="disabled") if with_screenshot else None
-                if page.url == url or not remaining:
+                if page.url == url:
                     break
+                if not remaining:
+                    url = str(address)
+                    self._note("The page was still changing its address, so the snapshot may be of the next one")
             except PlaywrightError as error:
                 if not remaining or "crashed" in error.message:
                     raise RollmillError(f"the page could not be read: {error.message.partition(chr(10))[0]}") from None
@@ -117,6 +120,13 @@ class Session:
         if self._events:
             seen["events"], self._events = self._events, []
         return seen, image
+
+    async def _wait_for_load(self, page: Page) -> None:
+        try:
+            await page.wait_for_load_state()
+        except PlaywrightTimeout:  # a slow picture is no reason to show nothing, nor to wait again
+            self._never_loads = page, page.url
+            self._note("The page has not finished loading")
 
     @property
     def tab_count(self) -> int:

@@ -55,7 +55,8 @@ async def serving(folder: Path) -> AsyncIterator[Site]:
     async def answer(request: web.BaseRequest) -> web.StreamResponse:
         if not request.path.endswith("/") and os.path.isdir(_place_of(folder, request.path)):
             # Or its relative links would miss.
-            return web.Response(status=302, headers={"Location": f"/{request.rel_url.raw_path.strip('/')}/"})
+            path_there, query = request.rel_url.raw_path.strip("/"), request.rel_url.raw_query_string
+            return web.Response(status=302, headers={"Location": f"/{path_there}/{query and '?'}{query}"})
         if (path := _file_at(folder, request.path)) is None:
             return web.Response(status=404, text="Not found")
         if path.suffix.lower() in _TEXTS:

@@ -17,7 +17,7 @@ from rollmill.environments.errors import ConfigError
 from rollmill.environments.logs import log
 from rollmill.environments.secrets import redact
 from rollmill.runtime.dataset.folder import RunFolder
-from rollmill.runtime.dataset.reader import read_batches
+from rollmill.runtime.dataset.reader import DamagedShard, read_batches
 from rollmill.runtime.plan import KEY_COLUMNS, Written
 
 _SHARD_BYTES = 64 * 2**20  # in memory; at most twice this is held
@@ -53,11 +53,14 @@ class Totals:
 def count_written(folder: RunFolder, written: Written) -> Totals:
     """Marks what the folder already holds."""
     totals = Totals()
-    for shard in folder.shards():
-        for batch in read_batches(shard, _COUNTED):
-            if not written.fits(batch).all():
-                raise ConfigError(f"{shard} holds episodes that are not in this run's plan")
-            totals.add(batch.filter(written.mark(batch)))
+    try:
+        for shard in folder.shards():
+            for batch in read_batches(shard, _COUNTED):
+                if not written.fits(batch).all():
+                    raise ConfigError(f"{shard} holds episodes that are not in this run's plan")
+                totals.add(batch.filter(written.mark(batch)))
+    except DamagedShard as error:
+        raise DamagedShard(f"{str(error).rstrip('. ')}. Move it away, and its episodes will be played again.") from None
     return totals
 
 

@@ -45,6 +45,8 @@ class GatedRun:
     def started(self, **variables):
         variables = os.environ | variables
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        # A shell makes what it starts in the background ignore SIGINT, and the tests may have been started so.
+        pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
         with subprocess.Popen([ROLLMILL, "run", self.config], env=variables, start_new_session=True, **pipes) as run:
             try:
                 wait_until(lambda: run.poll() is not None or self.finished() == 7)

@@ -119,3 +119,7 @@ def test_importing_and_help_load_nothing_heavy():
     program = "import sys, rollmill, rollmill._cli; print({'ray', 'playwright', 'pyarrow', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
     assert all(getattr(rollmill, name) is not None for name in rollmill.__all__)
+
+
+def test_the_version_is_the_packages():
+    assert cli("--version").stdout == f"rollmill {rollmill.__version__}\n"

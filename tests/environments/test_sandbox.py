@@ -91,6 +91,38 @@ def test_a_command_arrives_as_it_was_written(shell, kind):
     assert shell(sandbox=kind, max_output=10**6)(f"printf %s '{text}'")["stdout"] == text
 
 
+def test_localhost_is_the_sandboxs_own(shell):
+    assert shell()("getent hosts $HOSTNAME")["stdout"].split() == ["127.0.0.1", "localhost", "sandbox"]
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap", "none"])
+def test_the_path_that_is_shown_can_be_used_whatever_the_users_path(shell, kind):
+    run = shell(sandbox=kind, variables={"PATH": "/nowhere"})
+    said = run('echo hi > a; read word < "/work/a"; echo $word $PWD/work /workshop ./work; nothing')
+    assert said["stdout"] == "hi /work/work /workshop ./work\n"
+    assert said["stderr"] == "bash: line 1: nothing: command not found\n"
+
+
+def test_a_removed_directory_is_left(bubblewrap):
+    with CLIEnvironment(safe_mode=False, isolate=True) as env:
+        do(env, "execute", command="mkdir sub")
+        do(env, "cd", directory="sub")
+        do(env, "execute", command="rmdir /work/sub")
+        assert do(env, "pwd")["directory"] == "/work"
+
+
+def test_a_virtual_environment_needs_its_python_mounted(bubblewrap, tmp_path):
+    for folder in ("venv/bin", "python/bin"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "venv/pyvenv.cfg").touch()
+    (tmp_path / "venv/bin/python").symlink_to(shutil.copy(shutil.which("true"), tmp_path / "python/bin/python3"))
+    settings = {"safe_mode": False, "isolate": True, "variables": {"PATH": f"{tmp_path}/venv/bin"}}
+    with pytest.raises(rollmill.ConfigError, match=f"mounts must also have {tmp_path}/python"):
+        CLIEnvironment(mounts=[tmp_path / "venv"], **settings)
+    with CLIEnvironment(mounts=[tmp_path / "venv", tmp_path / "python"], **settings) as env:
+        assert do(env, "execute", command="python")["success"]
+
+
 def test_an_episode_has_one_sandbox_which_ends_with_it(bubblewrap):
     with CLIEnvironment(safe_mode=False, isolate=True) as env:
         do(env, "execute", command="true")

@@ -36,6 +36,13 @@ async def test_both_ways_serve_the_same_and_nothing_hidden_or_outside(fetch, met
         assert (await fetch(path, method))[0] == 404, path
 
 
+async def test_a_folders_redirect_keeps_the_query(tmp_path):
+    (tmp_path / "shop").mkdir()
+    async with Gateway.running([], tmp_path) as gateway, aiohttp.ClientSession(proxy=gateway.url) as session:
+        response = await session.get(f"{SITE}shop?q=a%26b", allow_redirects=False)
+        assert response.headers["Location"] == "/shop/?q=a%26b"
+
+
 async def test_a_range_is_honoured(fetch):
     assert await fetch("a.css", Range="bytes=2-") == (206, "text/css", b"{}")
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import http.server
 import re
+import socket
 import threading
 
 import psutil
@@ -116,6 +117,27 @@ def test_a_mistake_is_an_observation_and_a_cut_is_marked(site):
         assert all(
             "[cut: " in observation.data[key] and len(observation.data[key]) < 200 for key in ("content", "snapshot")
         )
+
+
+def test_after_a_chain_of_scripted_redirects_all_that_is_seen_is_of_one_page(site):
+    for at in range(6):
+        leave = f"location.replace('{at + 1}.html')" if at < 5 else ""
+        (site / f"{at}.html").write_text(f"<title>{at}</title>Page {at}<script>onload = () => {{ {leave} }}</script>")
+    with WebEnvironment(site=site) as env:
+        for _ in range(8):
+            seen = do(env, "navigate", url="0.html")
+            page = seen["title"]
+            assert (seen["url"], seen["content"]) == (f"http://site.localhost/{page}.html", f"Page {page}")
+            assert f"Page {page}" in seen["snapshot"]
+
+
+def test_a_page_that_never_finishes_loading_is_waited_for_once(site):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        (site / "slow.html").write_text(f"Text <img src=http://127.0.0.1:{silent.getsockname()[1]}/>")
+        with WebEnvironment(site=site, timeout=3) as env:
+            first, second = do(env, "navigate", url="slow.html"), do(env, "scroll")
+    assert (first["events"], first["content"].strip()) == (["The page has not finished loading"], "Text")
+    assert "events" not in second
 
 
 def test_frames_that_detach_do_not_repeat_the_action(site):

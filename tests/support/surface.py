@@ -66,7 +66,8 @@ def python():
 
 
 def commands():
-    for name, command in typer.main.get_command(app).commands.items():
+    root = typer.main.get_command(app)
+    for name, command in {"rollmill": root, **root.commands}.items():
         arguments = [one for one in command.params if one.param_type_name == "argument"]
         yield " ".join([name, *(one.name.upper() if one.required else f"[{one.name.upper()}]" for one in arguments)])
         for one in command.params:
