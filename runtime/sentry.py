@@ -30,11 +30,12 @@ class Sentry:
             time.sleep(_TICK)
             if self._memory and process.memory_info().rss > self._memory:
                 return WorkerLost(f"it used over {self._memory / 2**20:,.0f} MiB of memory (resources.memory)")
-            task = asyncio.current_task(self._loop)
-            job, clock = self._worker.work_of(task)
+            task, pulse = asyncio.current_task(self._loop), self._worker.watchdog.pulse
+            is_turning = time.perf_counter() - pulse < 3 * _TICK  # then thousands of slots need not be searched
+            job, clock = (None, None) if is_turning else self._worker.work_of(task)
             # A pause of the whole process, as of a suspended machine, is nobody's hang.
-            seen = task, job, clock and clock.since, self._worker.watchdog.pulse
-            blocked = blocked + min(time.monotonic() - before, 1.0) if task and seen == last else 0.0
+            seen = task, job, clock and clock.since, pulse
+            blocked = blocked + min(time.monotonic() - before, 1.0) if task and seen == last and not is_turning else 0.0
             last = seen
             if blocked > self._step_timeout:
                 limit = f"over {self._step_timeout:g} s (limits.step_timeout)"
