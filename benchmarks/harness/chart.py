@@ -22,7 +22,7 @@ def draw(all_series: list[Series], path: Path) -> None:
     axes.set_xscale("log")
     axes.set_xticks([0.1, 1, 10, 100], ["0.1×", "1×", "10×", "100×"])
     axes.set_xlim(0.1, 3 * max([100, *(max(series.ratios) for series in shown)]))
-    axes.set_yticks(range(len(shown)), [series.figure.name for series in shown])
+    axes.set_yticks(range(len(shown)), [series.figure.name.replace("`", "") for series in shown])
     axes.invert_yaxis()
     axes.set_xlabel("rollmill's speed over the other's (median, and range of the rounds)")
     axes.spines[["top", "right"]].set_visible(False)

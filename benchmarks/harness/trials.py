@@ -55,14 +55,17 @@ def launch(command: Sequence[object], variables: Mapping[str, str] = {}, *, with
     ctypes.CDLL(None).prctl(*map(ctypes.c_ulong, (_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)))
     trial, line, bystanders = Trial(), list(map(str, command)), set(psutil.Process().children(recursive=True))
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-        started = time.time()
+        started = next_memory_sample = time.time()
         process = psutil.Popen(
             line, cwd=folder, env={**os.environ, **variables}, stdout=out, stderr=err, start_new_session=True
         )
         exited = os.pidfd_open(process.pid)
         try:
             while not _is_readable(exited) and time.time() < started + _PATIENCE:
-                _sample(bystanders, trial, with_memory and len(trial.cpu_samples) % 4 == 0)
+                is_due = with_memory and (before := time.time()) >= next_memory_sample
+                _sample(bystanders, trial, is_due)
+                if is_due:  # the reading locks a process's memory map, so it may take a fiftieth of the time at most
+                    next_memory_sample = before + 50 * (time.time() - before)
             trial.launch_to_exit = time.time() - started
             _sample(bystanders, trial, with_memory=False)
         finally:
