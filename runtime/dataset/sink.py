@@ -59,7 +59,8 @@ class Sink:
         self._opened_at = time.monotonic()
         self._flushed_at = self._opened_at
         self._writes: set[asyncio.Task[None]] = set()
-        self._write_ended = asyncio.Event()
+        self._line = asyncio.Lock()
+        """Callers wait for room in turn, so that the end of a write wakes one of them and not thousands."""
 
     async def add_episodes(self, parcel: Parcel) -> None:
         is_first = self._written.mark_keys(parcel.keys)
@@ -67,12 +68,19 @@ class Sink:
             self.totals.include(fresh.totals)
             if not self.failure:
                 self._piles.add(fresh)
-        piles = self._piles
-        while piles.size_on(parcel.node) >= SHARD_BYTES or piles.size_in_driver >= MAX_WAITING_IN_DRIVER:
+        if self._is_full(parcel.node):
+            async with self._line:
+                await self._make_room(parcel.node)
+
+    def _is_full(self, node: str | None) -> bool:
+        return self._piles.size_on(node) >= SHARD_BYTES or self._piles.size_in_driver >= MAX_WAITING_IN_DRIVER
+
+    async def _make_room(self, node: str | None) -> None:
+        while self._is_full(node):
             if len(self._writes) < self._most_writes:
-                self._start(self._write_episodes(piles.take_shard(SHARD_BYTES)))
+                self._start(self._write_episodes(self._piles.take_shard(SHARD_BYTES)))
             else:
-                await self._next_write_to_end()
+                await asyncio.wait(self._writes, return_when=asyncio.FIRST_COMPLETED)
 
     def _first_copies(self, parcel: Parcel, is_first: NDArray[np.bool_]) -> list[Parcel]:
         if parcel.rows_on_node:  # they cannot be filtered here
@@ -99,10 +107,6 @@ class Sink:
     @property
     def _most_writes(self) -> int:
         return min(max(len(self._piles.nodes), 1), MAX_WRITES)
-
-    async def _next_write_to_end(self) -> None:
-        self._write_ended.clear()
-        await self._write_ended.wait()
 
     @property
     def is_due(self) -> bool:
@@ -134,7 +138,6 @@ class Sink:
             finally:
                 write.close()
                 self._writes.discard(task)
-                self._write_ended.set()
 
         task = asyncio.create_task(run())
         self._writes.add(task)
