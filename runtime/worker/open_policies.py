@@ -6,7 +6,7 @@ from typing import Any
 from rollmill.core.loading.spec import ComponentSpec
 from rollmill.core.redaction import mask_settings
 from rollmill.policies.contract import Policy
-from rollmill.policies.models.budget import RateLimiter
+from rollmill.policies.models.budget import RateLimiter, Usage
 from rollmill.policies.registry import make_policy
 from rollmill.runtime.messages import Job
 from rollmill.runtime.run_spec import RunSpec
@@ -18,6 +18,7 @@ class OpenPolicies:
     def __init__(self, run_spec: RunSpec, rate_limiter: RateLimiter | None) -> None:
         self._rate_limiter = rate_limiter
         self._open: list[Policy] = []
+        self._usage = Usage()
         self.current = self._open_policy(run_spec.policy, run_spec.policy_inline)
         """For the episodes that start from now on."""
         self.opponent = self._open_policy(run_spec.opponent, None) if run_spec.opponent else None
@@ -63,7 +64,20 @@ class OpenPolicies:
         in_use = {*self._wanted(), *playing}
         unused = [policy for policy in self._open if policy not in in_use]
         self._open = [policy for policy in self._open if policy in in_use]
+        self._collect_usage(unused)
         return unused
+
+    def take_usage(self) -> Usage:
+        """Since it was last taken, with that of the policies that have been closed meanwhile."""
+        self._collect_usage(self._open)
+        usage = self._usage
+        self._usage = Usage()
+        return usage
+
+    def _collect_usage(self, policies: list[Policy]) -> None:
+        for policy in policies:
+            if usage := policy.take_usage():
+                self._usage.add(usage)
 
     def _wanted(self) -> list[Policy]:
         return [self.current, *self._others.values(), *filter(None, [self.opponent])]

@@ -4,9 +4,7 @@ import asyncio
 import copy
 import functools
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rollmill.core.errors import explain, locate
 from rollmill.core.execution.clock import Clock, Stage, Timeout
@@ -21,20 +19,16 @@ from rollmill.environments.handle import EnvironmentHandle
 from rollmill.environments.outcomes import Flag
 from rollmill.environments.sandbox.contract import SandboxError
 from rollmill.policies.contract import Policy
-from rollmill.policies.helper_arguments import Helpers
 from rollmill.policies.models.budget import StopRun
 from rollmill.policies.opponent import Opponent
-from rollmill.runtime.dataset.codecs import Codecs
 from rollmill.runtime.dataset.episode_buffer import EpisodeBuffer
 from rollmill.runtime.dataset.json_values import Unstorable
 from rollmill.runtime.episode_ids import EpisodeIds, identify, task_of
 from rollmill.runtime.grading.answers import graded_answer
-from rollmill.runtime.grading.grader import Grader, GradingFailed, NothingToGradeBy, random_seed
+from rollmill.runtime.grading.grader import GradingFailed, NothingToGradeBy, random_seed
 from rollmill.runtime.messages import Failure, Job
-from rollmill.runtime.run_spec import RunSpec
-from rollmill.runtime.worker.episode import EpisodeConfig
-from rollmill.runtime.worker.open_policies import OpenPolicies
-from rollmill.runtime.worker.runner import Attempt, Runner
+from rollmill.runtime.worker.context import WorkerContext
+from rollmill.runtime.worker.runner import Attempt
 from rollmill.runtime.worker.shortages import is_blameless, is_shortage, require_room
 
 if TYPE_CHECKING:
@@ -42,21 +36,6 @@ if TYPE_CHECKING:
 
 MAX_ERROR_LENGTH = 2_000
 MAX_TRACEBACK_LENGTH = 20_000
-
-
-@dataclass(slots=True, kw_only=True)
-class WorkerContext:
-    """What the slots of one worker share."""
-
-    run_spec: RunSpec
-    runner: Runner
-    config: EpisodeConfig
-    codecs: Codecs
-    environment_factory: Callable[..., Any]
-    environment_settings: dict[str, Any]
-    policies: OpenPolicies
-    graders: list[Grader]
-    helpers: Helpers
 
 
 class Slot:

@@ -16,34 +16,24 @@ from rollmill.core.execution.run_context import RunContext, current_run
 from rollmill.core.loading.spec import ComponentSpec
 from rollmill.core.logging import LogDestination, current_destination, log
 from rollmill.core.redaction import redact
-from rollmill.environments.handle import bound_factory
-from rollmill.policies.contract import Policy
-from rollmill.policies.helper_arguments import helpers_of
-from rollmill.policies.models.budget import RateLimiter, StopRun, Usage
+from rollmill.policies.models.budget import RateLimiter, StopRun
 from rollmill.runtime.dataset.episode_buffer import EpisodeBuffer
 from rollmill.runtime.dataset.row_encoder import RowEncoder
 from rollmill.runtime.dataset.stacked_episodes import StackedEpisodes, joined_where_possible
-from rollmill.runtime.grading.grader import BuiltInGrader, Grader
 from rollmill.runtime.messages import REPORT_INTERVAL_S, Failure, Job, Report
 from rollmill.runtime.run_spec import RunSpec
+from rollmill.runtime.worker.context import WorkerContext
 from rollmill.runtime.worker.deadlines import DeadlineMonitor
-from rollmill.runtime.worker.episode import EpisodeConfig
-from rollmill.runtime.worker.live_runner import LiveRunner
 from rollmill.runtime.worker.lockstep.chooser import Lockstep
-from rollmill.runtime.worker.open_policies import OpenPolicies
 from rollmill.runtime.worker.os_limits import Descriptors, DescriptorWatch, room_for_episodes
 from rollmill.runtime.worker.outbox import Outbox
-from rollmill.runtime.worker.replay import NoEnvironment, Replay
-from rollmill.runtime.worker.runner import Runner
-from rollmill.runtime.worker.slot import Slot, WorkerContext
+from rollmill.runtime.worker.slot import Slot
 
 if TYPE_CHECKING:
     from rollmill.runtime.worker.lockstep.roster import Outcomes
 
 HEARTBEAT_S = 1.0  # how long a report with no results is held back, at least
 CLOSE_TIMEOUT_S = 3.0
-LOOP_TURN_S = 0.01  # how long all the slots together may keep the event loop from turning
-MIN_TIME_SLICE_S = 0.0005
 STARTED_AT_ONCE = 16
 MAX_SET_ASIDE_AT_ONCE = 64  # each gets a thread and an environment, where lockstep may have had thousands of lanes
 MAX_LOG_LINES = 10_000
@@ -69,10 +59,8 @@ class Worker:
         self._set_context_variables()
         run_spec.remember_secrets()
 
-        self._rate_limiter = rate_limiter
-        self._policies = OpenPolicies(run_spec, rate_limiter)
-        self._usage = Usage()
-        self._context = self._build_context(run_spec, slots)
+        self._context = WorkerContext(run_spec, slots, rate_limiter)
+        self._policies = self._context.policies
         info = run_spec.environment_info
         self._outbox = Outbox(RowEncoder(self._context.codecs, info.name, info.description), name)
 
@@ -102,35 +90,6 @@ class Worker:
         """Each call from outside arrives in a context of its own."""
         current_destination.set(self._log_destination)
         current_run.set(self._run)
-
-    def _build_context(self, run_spec: RunSpec, slots: int) -> WorkerContext:
-        limits = run_spec.limits
-        factory, settings = bound_factory(run_spec.environment)
-        graders = [Grader(grader) for grader in run_spec.graders]
-        for grader in graders:
-            if grader.built_in:
-                grader.built_in.join_run(self._rate_limiter)
-        helpers = helpers_of(run_spec.environment)
-        for helper in helpers.values():
-            helper.client.join_run(self._rate_limiter)
-        config = EpisodeConfig(
-            max_steps=limits.max_steps,
-            episode_timeout=limits.episode_timeout,
-            token_limit=limits.token_limit,
-            max_size=int(limits.max_episode_size),
-            time_slice=max(MIN_TIME_SLICE_S, LOOP_TURN_S / slots),
-        )
-        return WorkerContext(
-            run_spec=run_spec,
-            runner=_runner_for(run_spec),
-            config=config,
-            codecs=run_spec.codecs(),
-            environment_factory=factory,
-            environment_settings=settings | helpers,
-            helpers=helpers,
-            policies=self._policies,
-            graders=graders,
-        )
 
     async def set_policy(
         self, spec: ComponentSpec | None, inline: bool | None, version: int, weights: Sequence[Any] = ()
@@ -163,7 +122,6 @@ class Worker:
     async def _close_unused_policies(self) -> None:
         playing = [*(slot.policy for slot in self._busy), *filter(None, [self._lockstep.policy])]
         for policy in self._policies.take_unused(playing):
-            self._collect_usage(policy)
             await self._lockstep.close(policy)
             await policy.close()
 
@@ -360,19 +318,10 @@ class Worker:
 
     async def _close_shared_resources(self) -> None:
         closing = self._run.closing
-        for policy in self._policies:
-            closing.push_async_callback(policy.close)
+        self._context.close_with(closing)
+        for policy in self._policies:  # the stack runs backwards, so these come first
             closing.push_async_callback(self._lockstep.close, policy)
-        for grader in self._context.graders:
-            closing.push_async_callback(grader.close)
-        for helper in self._context.helpers.values():
-            closing.push_async_callback(helper.client.close)
         await _wait_at_most(CLOSE_TIMEOUT_S, [asyncio.create_task(closing.aclose())])
-
-    def _collect_usage(self, model_user: Policy | BuiltInGrader) -> None:
-        usage = model_user.take_usage()
-        if usage:
-            self._usage.add(usage)
 
     def _report(self) -> Report:
         self._report_is_due.clear()
@@ -381,16 +330,9 @@ class Worker:
         report.wants_replacing = self._wants_replacing
         if self._takes_no_more:
             report.unstarted = self._empty_queue()
-        for policy in self._policies:
-            self._collect_usage(policy)
-        for grader in self._context.graders:
-            if grader.built_in:
-                self._collect_usage(grader.built_in)
-        for helper in self._context.helpers.values():
-            self._usage.add(helper.client.take_usage())
-        if self._usage.calls:
-            report.usage = self._usage
-            self._usage = Usage()
+        usage = self._context.take_usage()
+        if usage.calls:
+            report.usage = usage
         # One by one, since other threads may be adding lines.
         report.log_lines = [self._log_lines.popleft() for _ in range(len(self._log_lines))]
         return report
@@ -400,14 +342,3 @@ async def _wait_at_most(seconds: float, tasks: Collection[asyncio.Task[None]]) -
     with contextlib.suppress(TimeoutError):
         async with running_time.timeout(seconds):
             await asyncio.wait(tasks)
-
-
-def _runner_for(run_spec: RunSpec) -> Runner:
-    if run_spec.replays:
-        has_environment = run_spec.environment.load() is not NoEnvironment
-        return Replay(
-            plays_environment=has_environment and run_spec.replays_environment,
-            builds_environment=has_environment,
-            allows_differences=run_spec.allows_differences,
-        )
-    return LiveRunner()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from rollmill.policies.contract import Policy
 from rollmill.runtime.messages import Job, Key
-from rollmill.runtime.worker.slot import WorkerContext
+from rollmill.runtime.worker.context import WorkerContext
 
 if TYPE_CHECKING:
     from rollmill.runtime.worker.lockstep.roster import Outcomes

@@ -24,10 +24,10 @@ from rollmill.runtime.dataset.stacked_values import encode_rows, rows_to_list, s
 from rollmill.runtime.episode_ids import identify, task_of
 from rollmill.runtime.messages import EVALUATION_ROUND, Job
 from rollmill.runtime.run_spec import LaneKind
+from rollmill.runtime.worker.context import WorkerContext
 from rollmill.runtime.worker.lockstep.actions import Accepted, accept
 from rollmill.runtime.worker.lockstep.roster import Outcomes, Roster
 from rollmill.runtime.worker.lockstep.tape import Tape
-from rollmill.runtime.worker.slot import WorkerContext
 
 MAX_CUT_BYTES = 2**29
 """Episodes that end together are cut from the tape in parts of about this size, which Arrow can hold."""

@@ -23,10 +23,11 @@ from rollmill.environments.lanes.vectorized import SeededLanes, SharedSeedLanes
 from rollmill.policies.contract import Policy
 from rollmill.runtime.messages import Failure, Job, Key
 from rollmill.runtime.run_spec import LaneKind
+from rollmill.runtime.worker.context import WorkerContext
 from rollmill.runtime.worker.deadlines import POLL_INTERVAL_S
 from rollmill.runtime.worker.lockstep.loop import LockstepLoop
 from rollmill.runtime.worker.lockstep.roster import Outcomes
-from rollmill.runtime.worker.slot import MAX_TRACEBACK_LENGTH, WorkerContext
+from rollmill.runtime.worker.slot import MAX_TRACEBACK_LENGTH
 
 T = TypeVar("T")
 
