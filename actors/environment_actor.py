@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import gc
 import sys
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from rollmill.actors.serialization import pack, unpack
 from rollmill.actors.session_folder import append_to_logs
 from rollmill.core import temp_dirs
 from rollmill.core.errors import explain
+from rollmill.core.execution.garbage import collect_less_often
 from rollmill.core.execution.global_rng import RandomStream, follow_tasks_and_threads
 from rollmill.core.execution.invoker import Invoker
 from rollmill.core.execution.pinned_thread import PinnedThread
@@ -109,8 +109,7 @@ class EnvironmentActor:
         if max_memory and used_memory > max_memory:
             return f"it takes {used_memory / 2**20:.0f} MiB before any episode, which is over resources.memory"
         self._hang_monitor = HangMonitor(self._worker, run_spec.limits.step_timeout, max_memory)
-        gc.freeze()  # the garbage collector need not walk the imported modules again and again
-        gc.set_threshold(10_000)  # nor an episode's steps while they are piling up
+        collect_less_often()
         return None
 
     async def set_policy(

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from rollmill.core.execution.garbage import collect_less_often
 from rollmill.runtime.config import Limits
 from rollmill.runtime.dataset.bucket import open_folder
 from rollmill.runtime.dataset.folder import RunFolder
@@ -85,6 +86,7 @@ async def main() -> None:
     parser.add_argument("--actors", type=int, default=10_000)
     parser.add_argument("--episodes", type=int, default=100_000_000)
     options = parser.parse_args()
+    collect_less_often()  # as `rollmill run` does
     plan = Plan(options.episodes // 10, 10)
     backlog = Backlog(plan.missing(itertools.repeat(NO_ROW)), plan.size, 3)
     with tempfile.TemporaryDirectory() as name, (folder := open_folder(Path(name, "run"))).claim():

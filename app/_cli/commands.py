@@ -95,7 +95,9 @@ def run(
         # Only now, so that a mistake in the config is reported without waiting for Ray to load.
         from rollmill._api.run import execute
         from rollmill.core.execution.background_loop import run_blocking
+        from rollmill.core.execution.garbage import collect_less_often
 
+        collect_less_often()
         summary = run_blocking(lambda _: execute(loaded, progress))
     raise typer.Exit(SUCCESS if summary.complete and not summary.stopped else FAILURE)
 
