@@ -51,17 +51,22 @@ class FailureRateWatch:
         return self._sample is not None
 
     def reason_to_stop(
-        self, report: Report, succeeded: int, in_flight: int, held: Iterable[Job], *, is_lethal: bool
+        self, report: Report, succeeded: int, in_flight: Iterable[int], held: Iterable[Job], *, is_lethal: bool
     ) -> str | None:
-        """`held` are the workers' jobs, of which `in_flight` are being played. `is_lethal` is of the report."""
+        """`held` are the workers' jobs, and `in_flight` how many each is playing. `is_lethal` is of the report.
+
+        Both are read only when most episodes have failed, since there may be thousands of workers.
+        """
         for failure in report.failures:
             self._note_failing(failure.job)
         if self._sample and self._sample.withdrawn != self._backlog.withdrawn:
             self._sample = None
         if self._sample:
             return self._reason(succeeded) if self._has_failed_too(self._sample, report) else None
+        if not (report.failures and self._is_mostly_failing(succeeded)):
+            return None
         # Episodes in flight count as successes, because failures tend to come back first.
-        if not (report.failures and self._is_mostly_failing(succeeded + in_flight)):
+        if not self._is_mostly_failing(succeeded + sum(in_flight)):
             return None
         self._sample = self._draw_sample(held, alone=is_lethal)
         return None if self._sample else self._reason(succeeded)

@@ -329,7 +329,7 @@ class Scheduler:
     def _check_failure_rate(self, report: Report, is_lethal: bool) -> str | None:
         if not (report.failures or self._failure_rate.is_sampling):
             return None
-        in_flight = sum(min(len(state.held), self._slots[state.index]) for state in self._workers)
+        in_flight = (min(len(state.held), self._slots[state.index]) for state in self._workers)
         held = (job for state in self._workers for job in state.held.values())
         succeeded = self._receiver.episodes + len(report.finished)
         return self._failure_rate.reason_to_stop(report, succeeded, in_flight, held, is_lethal=is_lethal)
