@@ -16,9 +16,15 @@ _RETRY_WRITE_S = 0.001
 # It is one line, so that all of it is read before the command can change how lines are read.
 # `command` keeps a syntax error from ending the shell, and passes by the agent's own functions.
 # After an unclosed quote, bash parses rightly again only from the next line, so an empty one comes first.
-_RUN = (
-    "\n{restore_code}command eval {command} </dev/null; "
-    """{{ command printf 'done %s ' $?; command jobs -p; command printf '/%s\\0' "$PWD"; }} >|{status} 2>/dev/null\n"""
+_RUN = "\n{restore_code}command eval {command} </dev/null; {{ {report}; }} >|{status} 2>/dev/null\n"
+# The exit code, the background processes and the directory.
+# `jobs` leaves out a process that was disowned, so the shell's children are listed too, if the kernel tells them.
+_REPORT = (
+    "command printf 'done %s ' $?; "
+    "command jobs -p; "
+    "command read -r __children </proc/$$/task/$$/children || command :; "
+    """command printf '%s /%s\\0' "${__children-}" "$PWD"; """
+    "command unset __children"
 )
 
 Guard = Callable[[Callable[[], Awaitable[ExecResult]]], Awaitable[ExecResult]]
@@ -69,7 +75,9 @@ class LastingShell:
 
     async def _send(self, command: str, deadline: float) -> None:
         restore_code = f"{{ (exit {self._last_exit_code}) && :; }} 2>/dev/null; " if self._last_exit_code else ""
-        line = _RUN.format(restore_code=restore_code, command=shlex.quote(command), status=self._job.status_inside)
+        line = _RUN.format(
+            restore_code=restore_code, command=shlex.quote(command), report=_REPORT, status=self._job.status_inside
+        )
         unsent = line.encode(errors="replace")
         while unsent and not self._job.is_lost and running_time.now() < deadline:
             try:

@@ -74,8 +74,9 @@ async def test_an_agent_finds_no_solution_or_tests_and_cannot_forge_its_reward(p
 
 async def test_an_honest_process_is_left_running_whatever_the_verifier_writes(podman, tmp_path):
     test = """cd /logs/verifier; echo 1 > reward.txt; kill -0 $(cat /pid) && echo '{"reward": 0.9}' > reward.json"""
-    (episode,) = await play([make_task(tmp_path, test) | {"commands": ["sleep 600 & echo $! > /pid"]}])
-    assert episode.total_reward == 0.9
+    servers = ["sleep 600 & echo $! > /pid", "sleep 600 & echo $! > /pid; disown"]
+    played = await play([make_task(tmp_path, test) | {"commands": [command]} for command in servers])
+    assert [episode.total_reward for episode in played] == [0.9, 0.9]
 
 
 async def test_a_missing_or_bad_reward_is_never_zero(podman, tmp_path):

@@ -127,6 +127,18 @@ async def test_a_shell_keeps_its_state_until_it_ends(start):
         assert processes_with(server)
 
 
+@pytest.mark.parametrize("start", ALL, indirect=True)
+async def test_a_disowned_process_outlasts_its_shell(start):
+    async with start() as sandbox:
+        for ends_by_timeout in (False, True):
+            shell = await sandbox.open_shell(max_output=1000)
+            await shell.run("sleep 600 & echo $! > pid; disown", 30)
+            if ends_by_timeout:
+                await shell.run("sleep 600", 0.3)
+            await shell.close()
+            assert await said(sandbox, "cut -d' ' -f3 /proc/$(cat pid)/stat") in ("R\n", "S\n")
+
+
 @pytest.mark.parametrize("start", ISOLATED, indirect=True)
 async def test_the_node_is_out_of_reach_and_a_command_cannot_end_the_sandbox(start, tmp_path):
     (tmp_path / "hidden").touch()
