@@ -34,6 +34,16 @@ class _Options:
             return f"{option[2:]}=" in self.long.split()
         return f"{option[1]}:" in self.short
 
+    def parse(self, arguments: list[str]) -> tuple[list[tuple[str, str]], list[str]]:
+        """The options with their values, and the operands. `--color` is ignored. Raises GetoptError."""
+        try:
+            return getopt.gnu_getopt(arguments, self.short, self.long.split())
+        except getopt.GetoptError as error:
+            if error.opt != "color":  # only getopt can tell that option from a pattern such as --color-primary
+                raise
+        others = [argument for argument in arguments if argument.partition("=")[0] != "--color"]
+        return getopt.gnu_getopt(others, self.short, self.long.split())
+
 
 _HEAD_AND_TAIL = _Options("c:n:qv", "bytes= lines= quiet silent verbose")
 _OPTIONS = {
@@ -240,10 +250,9 @@ def _parse(name: str, arguments: list[str]) -> tuple[list[str], list[str]]:
     if name in ("head", "tail") and arguments and re.fullmatch(r"-\d+", arguments[0]):
         line_count = arguments[0].removeprefix("-")
         arguments = [f"-n{line_count}", *arguments[1:]]
-    arguments = [argument for argument in arguments if not argument.startswith("--color")]
     allowed = _OPTIONS[name]
     try:
-        pairs, operands = getopt.gnu_getopt(arguments, allowed.short, allowed.long.split())
+        pairs, operands = allowed.parse(arguments)
     except getopt.GetoptError as error:
         reason = error.msg.replace("not recognized", "is not allowed")
         raise Blocked(f"{name}: {reason}") from None
