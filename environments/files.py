@@ -187,8 +187,8 @@ class FileEnvironment(GoalEnvironment):
     @action
     def search(self, pattern: Annotated[str, "Such as *.py, or src/*.py"]) -> dict[str, Any]:
         """Find files by name, anywhere below the current directory."""
-        # In fnmatch a `*` also matches slashes, and every pattern is tried at any depth anyway.
-        simplified = pattern.removeprefix("./").replace("**/", "*/").removeprefix("*/")
+        # Every pattern is tried at any depth anyway.
+        simplified = pattern.removeprefix("./").removeprefix("**/").removeprefix("*/")
         matches = sorted(path for path in self._files_below() if _matches(path, simplified))
         found = {"matches": matches[:MAX_LISTED], "count": len(matches), **_note_if_cut(len(matches))}
         return {"action": "search", "pattern": pattern, **found}
@@ -206,7 +206,12 @@ def _matches(path: str, pattern: str) -> bool:
     """By the file's name, or by the end of its path if the pattern has a slash."""
     if fnmatch.fnmatchcase(os.path.basename(path), pattern):
         return True
-    return "/" in pattern and fnmatch.fnmatchcase(f"/{path}", f"*/{pattern}")
+    if "/" not in pattern:
+        return False
+    # In fnmatch a `*` also matches slashes. With each slash doubled, `/*/` also matches where there is no folder.
+    doubled_pattern = f"/{pattern}".replace("/", "//").replace("//**//", "/*/")
+    doubled_path = f"/{path}".replace("/", "//")
+    return fnmatch.fnmatchcase(doubled_path, f"*{doubled_pattern}")
 
 
 def _make_folders(path: Path) -> None:

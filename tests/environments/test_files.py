@@ -45,6 +45,21 @@ def test_each_action_gives_its_documented_keys(root):
 
 
 @pytest.mark.parametrize(
+    ("pattern", "matches"),
+    [
+        ("src/**/a.py", ["src/a.py", "src/x/y/a.py"]),
+        ("**/src/**/y/**/*.py", ["src/x/y/a.py"]),
+        ("src/*/a.py", ["src/x/y/a.py"]),
+        ("**/a.py", ["a.py", "src/a.py", "src/x/y/a.py"]),
+    ],
+)
+def test_two_stars_match_any_number_of_folders(pattern, matches):
+    with FileEnvironment(isolate=True) as env:
+        env.reset(task={"files": dict.fromkeys(["a.py", "src/a.py", "src/data.py", "src/x/y/a.py"], "")})
+        assert do(env, "search", pattern=pattern)["matches"] == matches
+
+
+@pytest.mark.parametrize(
     ("name", "parameters", "error"),
     [
         ("read", {"filepath": ".env"}, "Access denied: Sensitive file"),
