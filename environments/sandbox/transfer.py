@@ -85,9 +85,14 @@ async def download(sandbox: Sandbox, path: str, *, user: str | None = None) -> d
     Raises CommandFailed if it cannot be read, or is over 32 MiB.
     """
     quoted = shlex.quote(path)
+    # An empty folder needs no tar, which an image may lack. tar exits with 1 if a file was changing.
     script = f"""
         if [ -f {quoted} ]; then printf f; fi
-        if [ -d {quoted} ]; then printf d; cd {quoted}; tar -c -f - . || [ $? = 1 ]; fi"""  # 1: a file was changing
+        [ -d {quoted} ] || exit 0
+        cd {quoted}
+        if names=$(ls -A) && [ -z "$names" ]; then exit 0; fi
+        printf d
+        tar -c -f - . || [ $? = 1 ]"""
     output = await sandbox.run(script, user=user)
     try:
         if output == b"f":

@@ -79,6 +79,12 @@ async def test_an_honest_process_is_left_running_whatever_the_verifier_writes(po
     assert [episode.total_reward for episode in played] == [0.9, 0.9]
 
 
+async def test_a_container_without_tar_is_flagged_only_if_it_has_artifacts(podman, tmp_path):
+    commands = ["rm /usr/bin/tar; touch /done", "rm /usr/bin/tar; touch /done /logs/artifacts/.one"]
+    played = await play([make_task(tmp_path) | {"commands": [command]} for command in commands])
+    assert [(episode.total_reward, episode.flags) for episode in played] == [(1, []), (1, ["artifact_dropped"])]
+
+
 async def test_a_missing_or_bad_reward_is_never_zero(podman, tmp_path):
     tests = {
         "wrote neither": "echo no network >&2; exit 1",
