@@ -15,7 +15,8 @@ from pathlib import Path
 import psutil
 
 from rollmill.core.errors import ConfigError
-from rollmill.environments.sandbox.node_cache import ProgramFailed, digest_of, run_program
+from rollmill.environments.sandbox.node_cache import digest_of
+from rollmill.environments.sandbox.processes import ProgramFailed, run_program
 
 ENGINES = ("podman", "docker")
 COMMAND_TIMEOUT_S = 120.0

@@ -14,14 +14,13 @@ from rollmill.environments.sandbox.contract import Image
 from rollmill.environments.sandbox.dockerfiles import with_replacements
 from rollmill.environments.sandbox.engine import Engine, any_engine, new_container
 from rollmill.environments.sandbox.node_cache import (
-    ProgramFailed,
     cached_folder,
     digest_of,
     digest_of_folder,
     node_lock,
     once_in_a_run,
-    run_program,
 )
+from rollmill.environments.sandbox.processes import ProgramFailed, run_program
 from rollmill.environments.sandbox.spec import IMAGE_TIMEOUT_S, Build, SandboxSpec
 
 BUILT_IMAGES = "localhost/rollmill-task"

@@ -1,4 +1,4 @@
-"""What a node fetches once for all its actors, such as an image or a repository, and the programs that fetch it."""
+"""What a node fetches once for all its actors, such as an image or a repository."""
 
 import asyncio
 import contextlib
@@ -6,9 +6,8 @@ import fcntl
 import hashlib
 import os
 import socket
-import subprocess
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,34 +21,6 @@ T = TypeVar("T")
 
 LOCK_POLL_INTERVAL_S = 0.05
 REMEMBER_FAILURE_S = 60.0
-MAX_REASON_CHARACTERS = 1000
-
-
-class ProgramFailed(Exception):
-    """Its message is the end of what the program said."""
-
-
-async def run_program(*command: str | Path, timeout: float, variables: Mapping[str, str] | None = None) -> bytes:
-    """A program's output. It has our variables and rights, and ends with the actor. Raises ProgramFailed."""
-    process = await asyncio.create_subprocess_exec(
-        *command,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        env={**os.environ, **(variables or {})},
-    )
-    try:
-        async with running_time.timeout(timeout):
-            output, errors = await process.communicate()
-    except TimeoutError:
-        raise ProgramFailed(f"it took over {timeout:g} s") from None
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            process.kill()
-    if process.returncode:
-        said = b"\n".join([output.strip(), errors.strip()]).decode(errors="replace").strip()
-        raise ProgramFailed(said[-MAX_REASON_CHARACTERS:] or f"it ended with the exit code {process.returncode}")
-    return output
 
 
 @dataclass(slots=True)
@@ -130,8 +101,11 @@ async def cached_folder(kind: str, name: str, fill: Callable[[Path], Awaitable[N
             await asyncio.to_thread(temp_dirs.remove, draft)
             draft.mkdir()
             await fill(draft)
-            with contextlib.suppress(OSError) if folder.exists() else contextlib.nullcontext():
+            try:
                 draft.rename(folder)
+            except OSError:
+                if not folder.exists():  # or another node was quicker
+                    raise
         finally:
             if draft.exists():
                 await asyncio.to_thread(temp_dirs.remove, draft)

@@ -13,12 +13,13 @@ from rollmill.environments.defaults import set_defaults
 from rollmill.environments.goals import AsyncGoalEnvironment, with_goal
 from rollmill.environments.sandbox.alias import with_real_folder
 from rollmill.environments.sandbox.contract import NotStarted, Sandbox
-from rollmill.environments.sandbox.processes import SYSTEM_PATH, run_pipeline
+from rollmill.environments.sandbox.processes import SYSTEM_PATH
 from rollmill.environments.sandbox.registry import fetch_image, require, started
 from rollmill.environments.sandbox.results import ExecResult
 from rollmill.environments.sandbox.sensitive_paths import DENIED, is_sensitive
 from rollmill.environments.sandbox.spec import MAX_WORKSPACE_BYTES, SandboxSpec, absolute_mounts, require_positive
 from rollmill.environments.sandbox.workspace import MOUNT, Workspace, WorkspaceTemplate, check_files
+from rollmill.environments.shell.pipelines import run_pipeline
 from rollmill.environments.shell.safe_commands import ALLOWED, SafeMode
 from rollmill.environments.shell.safe_line import Blocked
 from rollmill.environments.values import Observation, Task

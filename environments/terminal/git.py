@@ -7,7 +7,8 @@ import shutil
 from pathlib import Path
 
 from rollmill.environments.sandbox.contract import CommandFailed, FileRefused, Sandbox
-from rollmill.environments.sandbox.node_cache import ProgramFailed, once_in_a_run, run_program
+from rollmill.environments.sandbox.node_cache import once_in_a_run
+from rollmill.environments.sandbox.processes import ProgramFailed, run_program
 
 LDD_TIMEOUT_S = 60.0
 

@@ -10,14 +10,13 @@ from rollmill.core.errors import ConfigError
 from rollmill.core.redaction import redact
 from rollmill.environments.sandbox.contract import Sandbox
 from rollmill.environments.sandbox.node_cache import (
-    ProgramFailed,
     cached_folder,
     digest_of,
     digest_of_folder,
     node_lock,
     once_in_a_run,
-    run_program,
 )
+from rollmill.environments.sandbox.processes import ProgramFailed, run_program
 from rollmill.environments.sandbox.transfer import upload
 from rollmill.environments.terminal.git import PLAIN_GIT, git_prelude
 from rollmill.environments.terminal.recipe import COMMIT, FOLDER_DIGEST, Recipe
