@@ -22,6 +22,7 @@ from rollmill.environments.harbor.verifier import Verifier
 from rollmill.environments.sandbox.bubblewrap import has_users
 from rollmill.environments.sandbox.contract import ROOT_USER, CommandFailed
 from rollmill.environments.sandbox.engine import any_engine
+from rollmill.environments.sandbox.observations import observation_of
 from rollmill.environments.sandbox.registry import require, started
 from rollmill.environments.sandbox.spec import (
     MAX_MEMORY_BYTES,
@@ -243,7 +244,7 @@ class AsyncHarborEnvironment(TerminalActions, ScoresCutEpisodes):
             result = await sandbox.exec(
                 SOLVE, timeout=timeout, max_output=self.max_output, variables=variables, user=self.user
             )
-        observation = self._observation_of(SOLVE, result)
+        observation = observation_of(SOLVE, result, timeout, self.task_workspace.shown)
         observation.metadata["oracle"] = True
         return observation
 

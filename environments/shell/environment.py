@@ -13,6 +13,7 @@ from rollmill.environments.defaults import set_defaults
 from rollmill.environments.goals import AsyncGoalEnvironment, with_goal
 from rollmill.environments.sandbox.alias import with_real_folder
 from rollmill.environments.sandbox.contract import NotStarted, Sandbox
+from rollmill.environments.sandbox.observations import failure, observation_of, timed_out
 from rollmill.environments.sandbox.processes import SYSTEM_PATH
 from rollmill.environments.sandbox.registry import fetch_image, require, started
 from rollmill.environments.sandbox.results import ExecResult
@@ -148,22 +149,10 @@ class AsyncCLIEnvironment(AsyncGoalEnvironment):
         try:
             result = await run(command)
         except Blocked as blocked:
-            return _failure(str(blocked), {"reason": blocked.reason, "command": command})
+            return failure(str(blocked), {"reason": blocked.reason, "command": command})
         except TimeoutError:
-            return self._timed_out({"command": command})
-        if result.refusal:
-            return _failure(result.refusal, {"command": command})
-        data = {
-            "command": command,
-            "stdout": workspace.show(result.stdout.text()),
-            "stderr": workspace.show(result.stderr.text()),
-        }
-        if result.exit_code is None:
-            return self._timed_out(data)
-        return Observation({**data, "exit_code": result.exit_code, "success": result.exit_code == 0})
-
-    def _timed_out(self, data: dict[str, str]) -> Observation:
-        return _failure(f"Command timed out after {self.timeout:g} s", data)
+            return timed_out(self.timeout, {"command": command})
+        return observation_of(command, result, self.timeout, workspace.show)
 
     async def _run_read_only(self, command: str) -> ExecResult:
         if "\0" in command or len(command) > MAX_SAFE_LINE_CHARS:
@@ -237,10 +226,6 @@ class AsyncCLIEnvironment(AsyncGoalEnvironment):
     def pwd(self) -> dict[str, Any]:
         """Show the current directory."""
         return {"action": "pwd", "directory": self._directory}
-
-
-def _failure(error: str, details: dict[str, str]) -> Observation:
-    return Observation({"error": error, **details, "success": False}, metadata={"error": True})
 
 
 class CLIEnvironment(BlockingForm):

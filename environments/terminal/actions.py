@@ -16,7 +16,7 @@ from rollmill.environments.blocking import async_form_of
 from rollmill.environments.defaults import set_defaults
 from rollmill.environments.goals import AsyncGoalEnvironment
 from rollmill.environments.sandbox.contract import MAX_FILE_BYTES, FileRefused, SandboxError, Shell
-from rollmill.environments.sandbox.results import ExecResult
+from rollmill.environments.sandbox.observations import observation_of
 from rollmill.environments.sandbox.spec import SandboxSpec, require_positive
 from rollmill.environments.sandbox.workspace import MAX_PATH_CHARS
 from rollmill.environments.terminal.text_files import edited, page_of
@@ -99,9 +99,6 @@ class TerminalActions(AsyncGoalEnvironment):
         """Of the time that the task itself allows."""
         return math.inf
 
-    def _command_timeout(self) -> float:
-        return min(self.timeout, self.time_left())
-
     async def _close_shell(self) -> None:
         shell, self._shell = self._shell, None
         if shell:
@@ -119,12 +116,12 @@ class TerminalActions(AsyncGoalEnvironment):
     @action
     async def execute(self, command: str) -> Observation:
         """Run a command in the shell."""
-        timeout = self._command_timeout()
+        timeout = min(self.timeout, self.time_left())
         has_ended_meanwhile = self._shell is not None and self._shell.has_ended
         with own_timeout(timeout):
             shell = await self._living_shell()
             result = await shell.run(self.task_workspace.real(valid_unicode(command)), timeout)
-        observation = self._observation_of(command, result)
+        observation = observation_of(command, result, self.timeout, self.task_workspace.shown)
         new_shell = f"a new shell in {self.task_workspace.shown(self.task_workspace.sandbox.directory)}"
         if shell.has_ended:
             await self._close_shell()
@@ -132,18 +129,6 @@ class TerminalActions(AsyncGoalEnvironment):
         elif has_ended_meanwhile:
             observation.data["message"] = f"The last shell was killed, so this command got {new_shell}. {_WHAT_LASTS}"
         return observation
-
-    def _observation_of(self, command: str, result: ExecResult) -> Observation:
-        shown = self.task_workspace.shown
-        data: dict[str, Any] = {"command": command}
-        if not result.refusal:
-            data |= {"stdout": shown(result.stdout.text()), "stderr": shown(result.stderr.text())}
-        error = result.refusal or (f"Command timed out after {self.timeout:g} s" if result.exit_code is None else None)
-        if error:
-            data = {"error": error, **data, "success": False}
-        else:
-            data |= {"exit_code": result.exit_code, "success": result.exit_code == 0}
-        return Observation(data, metadata={"error": True} if error else None)
 
     @action
     async def read(
