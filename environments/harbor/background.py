@@ -19,12 +19,12 @@ async def background_processes(sandbox: Sandbox) -> dict[int, Process]:
     return {process.pid: process for process in processes_in(listing) if process.pid not in ours}
 
 
-async def wait_until_quiet(sandbox: Sandbox, patience: float) -> None:
+async def wait_until_quiet(sandbox: Sandbox, timeout: float) -> None:
     """Give servers that were just started the time to come up.
 
     Harbor takes seconds between one phase and the next, and published tasks count on that without saying so.
     """
-    deadline = now() + patience
+    deadline = now() + timeout
     quiet_since = now()
     ticks_then = 0
     while now() < min(quiet_since + QUIET_S, deadline):

@@ -50,7 +50,8 @@ async def wait_until_healthy(sandbox: Sandbox, check: Healthcheck | None, user: 
         result = await sandbox.exec(check.command, timeout=check.timeout_sec, user=user)
         if result.exit_code == 0:
             return
-        failures += not is_starting
+        if not is_starting:
+            failures += 1
         if failures >= max(check.retries, 1):
             require_success(result, f"the healthcheck `{check.command}`", f"{check.timeout_sec:g} s")
         await asyncio.sleep(check.start_interval_sec if is_starting else check.interval_sec)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from rollmill.environments.harbor.background import background_processes, wait_until_quiet
 from rollmill.environments.harbor.rewards import NoReward, Rewards, from_json, from_text
 from rollmill.environments.harbor.task_folder import Step
-from rollmill.environments.sandbox.contract import CHORE_TIMEOUT_S, ROOT_USER, CommandFailed, FileRefused, Sandbox
+from rollmill.environments.sandbox.contract import INTERNAL_TIMEOUT_S, ROOT_USER, CommandFailed, FileRefused, Sandbox
 from rollmill.environments.sandbox.transfer import upload
 
 MAX_OUTPUT_BYTES = 20_000
@@ -90,7 +90,7 @@ class Verifier:
             command, timeout=step.verifier_timeout, variables=variables, user=step.verifier_user
         )
         written = await sandbox.exec(
-            f"cat {_LOGS}/test-stdout.txt", timeout=CHORE_TIMEOUT_S, max_output=MAX_OUTPUT_BYTES, user=ROOT_USER
+            f"cat {_LOGS}/test-stdout.txt", timeout=INTERNAL_TIMEOUT_S, max_output=MAX_OUTPUT_BYTES, user=ROOT_USER
         )
         self.output = written.stdout.text().encode()
         if result.exit_code is None:

@@ -14,7 +14,7 @@ import psutil
 from rollmill.core import temp_dirs
 from rollmill.core.errors import ConfigError
 from rollmill.environments.sandbox import host_tools
-from rollmill.environments.sandbox.contract import STANDARD_PATH, SandboxError
+from rollmill.environments.sandbox.contract import ROOT_USER, STANDARD_PATH, SandboxError
 from rollmill.environments.sandbox.disk_space import Layer
 from rollmill.environments.sandbox.engine import any_engine
 from rollmill.environments.sandbox.host_tools import HOST_VARIABLES, HOSTS_FILE, MAX_TMPFS_BYTES, bwrap, memory_limit
@@ -97,7 +97,7 @@ class Bubblewrap(PipedSandbox):
         if user_namespace:  # outside one, this would count all the processes that the user has
             limits += f'\nif [ "$BASH" ]; then ulimit -u {spec.max_processes}; else ulimit -p {spec.max_processes}; fi'
         if spec.folders:  # whose files must stay ours
-            self._default_user = "root"
+            self._default_user = ROOT_USER
         return Launch([bwrap(), *arguments, *BEST_SHELL], {}, limits)
 
     async def _find_layer(self) -> Layer | None:

@@ -22,7 +22,7 @@ _UPPER_FOLDER = re.compile(r"^\S+ / overlay \S*upperdir=([^,\s]+)", re.MULTILINE
 class Container(PipedSandbox):
     """The engine's cgroup limits its memory, its processes and its CPU."""
 
-    _patience = 30.0
+    _exit_timeout = 30.0
 
     @classmethod
     def check(cls, spec: SandboxSpec) -> None:

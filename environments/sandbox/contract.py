@@ -16,7 +16,7 @@ ROOT_USER = "root"
 STANDARD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 MAX_COMMAND_BYTES = 120_000  # Linux takes 128 KiB in one argument
 MAX_FILE_BYTES = 32 * 2**20
-CHORE_TIMEOUT_S = 600.0
+INTERNAL_TIMEOUT_S = 600.0
 """For rollmill's own commands, such as a copy."""
 
 # Without `cat`, the shell's own commands copy a file. They cannot hold a NUL.
@@ -146,9 +146,9 @@ class Sandbox:
     async def _on_file(self, script: str, path: str, user: str | None, stdin: bytes) -> ExecResult:
         path = posixpath.join(self.directory, path)
         settings = f"path={shlex.quote(path)} folder={shlex.quote(posixpath.dirname(path))}"
-        result = await self._chore(f"{settings}{_COPY}{script}", user, stdin)
+        result = await self._exec_internal(f"{settings}{_COPY}{script}", user, stdin)
         if result.exit_code is None:
-            raise SandboxError(f"{path} could not be copied within {CHORE_TIMEOUT_S:g} s")
+            raise SandboxError(f"{path} could not be copied within {INTERNAL_TIMEOUT_S:g} s")
         if result.exit_code and not result.stdout.is_cut:
             reason = result.stderr.text().strip().rpartition(": ")[2]
             raise FileRefused(result.refusal or reason or f"The copy ended with the exit code {result.exit_code}")
@@ -156,19 +156,19 @@ class Sandbox:
 
     async def run(self, script: str, *, user: str | None = None, stdin: bytes = b"") -> bytes:
         """The output of a script of rollmill's own, which stops at its first error. Raises CommandFailed then."""
-        result = await self._chore(f"set -e\n{script}", user, stdin)
+        result = await self._exec_internal(f"set -e\n{script}", user, stdin)
         if result.stdout.is_cut:
             raise CommandFailed(f"it wrote over {MAX_FILE_BYTES // 2**20} MiB")
         if result.exit_code is None:
-            raise CommandFailed(f"it took over {CHORE_TIMEOUT_S:g} s")
+            raise CommandFailed(f"it took over {INTERNAL_TIMEOUT_S:g} s")
         if result.exit_code:
             raise CommandFailed(result.last_output())
         return result.stdout.kept
 
-    async def _chore(self, script: str, user: str | None, stdin: bytes) -> ExecResult:
+    async def _exec_internal(self, script: str, user: str | None, stdin: bytes) -> ExecResult:
         return await self.exec(
             f"PATH=$PATH:{STANDARD_PATH}\n{script}",
-            timeout=CHORE_TIMEOUT_S,
+            timeout=INTERNAL_TIMEOUT_S,
             max_output=MAX_FILE_BYTES,
             directory="/",
             user=user,

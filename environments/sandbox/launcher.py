@@ -91,19 +91,19 @@ class Launcher:
             received = received[-MAX_REPLY_BYTES:] + chunk
         return received
 
-    async def close(self, patience: float) -> bool:
+    async def close(self, timeout: float) -> bool:
         """Close the pipe, and kill the process if it does not end in time. Returns whether it ended well by itself."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)  # a forked child of ours may hold a copy of the socket
         try:
-            await self._wait_for_exit(patience)
+            await self._wait_for_exit(timeout)
         finally:
             kill_and_reap(self._process)
             self._socket.close()
         return self._process.returncode == 0
 
-    async def _wait_for_exit(self, patience: float) -> None:
-        deadline = running_time.now() + patience
+    async def _wait_for_exit(self, timeout: float) -> None:
+        deadline = running_time.now() + timeout
         interval = MIN_POLL_INTERVAL_S
         while self._process.poll() is None and running_time.now() < deadline:
             await asyncio.sleep(interval)

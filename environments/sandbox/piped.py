@@ -5,7 +5,7 @@ import contextlib
 import shlex
 import signal
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rollmill.core import temp_dirs
@@ -60,7 +60,7 @@ class PipedSandbox(Sandbox):
 
     shares_folders = True
     _pipes_inside = PIPES
-    _patience = 5.0
+    _exit_timeout = 5.0
     """Seconds for the launcher to end by itself."""
 
     def __init__(self, spec: SandboxSpec) -> None:
@@ -178,8 +178,8 @@ class PipedSandbox(Sandbox):
         try:
             return await self._disk.run(command)
         except WorkspaceTooLarge as refusal:  # its output is dropped, since that depends on when it was stopped
-            result = ExecResult.of(exit_code_of(-signal.SIGXFSZ), b"", str(refusal).encode(), 2**10)
-            return ExecResult(result.stdout, result.stderr, result.exit_code, str(refusal))
+            result = ExecResult.of(exit_code_of(-signal.SIGXFSZ), b"", str(refusal).encode(), max_output=2**10)
+            return replace(result, refusal=str(refusal))
 
     def _new_job(self, max_output: int) -> Job:
         job = Job(self._pipes, self._pipes_inside, max_output)
@@ -249,7 +249,7 @@ class PipedSandbox(Sandbox):
                 ending.callback(shell.abandon)
             for job in self._jobs:
                 ending.callback(job.close)
-            if launcher and not await launcher.close(self._patience):
+            if launcher and not await launcher.close(self._exit_timeout):
                 await self._clean_up_after_kill()
 
     async def _clean_up_after_kill(self) -> None:

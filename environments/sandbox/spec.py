@@ -8,6 +8,7 @@ from pathlib import Path
 from rollmill.core.errors import ConfigError
 
 MAX_MEMORY_BYTES = 2 * 2**30
+MAX_FILE_SIZE_BYTES = 256 * 2**20
 MAX_WORKSPACE_BYTES = 4 * 2**30
 MAX_PROCESSES = 512
 IMAGE_TIMEOUT_S = 3600.0
@@ -31,7 +32,7 @@ class SandboxSpec:
     kind: str = "bubblewrap"
     network: bool = False
     max_memory: int = MAX_MEMORY_BYTES
-    max_file_size: int = 256 * 2**20
+    max_file_size: int = MAX_FILE_SIZE_BYTES
     mounts: Sequence[Path] = ()
     """The node's paths that can be read, each at its own path."""
     variables: Mapping[str, str] = field(default_factory=dict)

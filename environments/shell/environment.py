@@ -18,7 +18,14 @@ from rollmill.environments.sandbox.processes import SYSTEM_PATH
 from rollmill.environments.sandbox.registry import fetch_image, require, started
 from rollmill.environments.sandbox.results import ExecResult
 from rollmill.environments.sandbox.sensitive_paths import DENIED, is_sensitive
-from rollmill.environments.sandbox.spec import MAX_WORKSPACE_BYTES, SandboxSpec, absolute_mounts, require_positive
+from rollmill.environments.sandbox.spec import (
+    MAX_FILE_SIZE_BYTES,
+    MAX_MEMORY_BYTES,
+    MAX_WORKSPACE_BYTES,
+    SandboxSpec,
+    absolute_mounts,
+    require_positive,
+)
 from rollmill.environments.sandbox.workspace import MOUNT, Workspace, WorkspaceTemplate, check_files
 from rollmill.environments.shell.pipelines import run_pipeline
 from rollmill.environments.shell.safe_commands import ALLOWED, SafeMode
@@ -54,8 +61,8 @@ class AsyncCLIEnvironment(AsyncGoalEnvironment):
         sandbox: str = "bubblewrap",
         network: bool = False,
         max_output: int = 20_000,
-        max_memory: int = 2 * 2**30,
-        max_file_size: int = 256 * 2**20,
+        max_memory: int = MAX_MEMORY_BYTES,
+        max_file_size: int = MAX_FILE_SIZE_BYTES,
         max_workspace_size: int = MAX_WORKSPACE_BYTES,
         mounts: list[Path] | None = None,
         variables: dict[str, str] | None = None,

@@ -33,7 +33,10 @@ async def collect(
     sandbox = workspace.sandbox
     sandbox.renew_allowance()  # taking the diff copies each changed file
     artifacts: Artifacts = {}
-    for name in [DIFF] * bool(diffs) + [path for path in paths if path != DIFF]:
+    names = [path for path in paths if path != DIFF]
+    if diffs:
+        names.insert(0, DIFF)
+    for name in names:
         try:
             if diffs and name == DIFF:
                 artifacts |= await _diff(diffs)

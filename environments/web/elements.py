@@ -68,7 +68,8 @@ class Finder:
         deadline = running_time.now() + seconds
         while not (matches := await self._matches(selector, only_visible)):
             if running_time.now() >= deadline:
-                raise InvalidAction(f"No {'visible ' * only_visible}element matches {selector}")
+                wanted = "visible element" if only_visible else "element"
+                raise InvalidAction(f"No {wanted} matches {selector}")
             await asyncio.sleep(POLL_INTERVAL_S)
         return matches
 

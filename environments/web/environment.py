@@ -37,6 +37,8 @@ from rollmill.environments.wiring import Wiring
 MAX_TIMEOUT_S = 86_400
 MAX_URL_CHARS_IN_ERRORS = 200
 
+_NO_PAGE = "there is no page before reset, or after close"
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class _Services:
@@ -139,7 +141,7 @@ class AsyncWebEnvironment(DeclaredActions, AsyncGoalEnvironment):
     def page(self) -> Page:
         """Playwright's async page for the current tab, for graders."""
         if self._session is None:
-            raise RollmillError("there is no page before reset, or after close")
+            raise RollmillError(_NO_PAGE)
         try:
             asyncio.get_running_loop()
         except RuntimeError:  # or its methods would return coroutines, which compare unequal to everything
@@ -281,8 +283,8 @@ class AsyncWebEnvironment(DeclaredActions, AsyncGoalEnvironment):
 
     @property
     def _controls(self) -> Controls:
-        self.page  # noqa: B018 - it raises if there is no episode
-        assert self._session and self._services
+        if self._session is None or self._services is None:
+            raise RollmillError(_NO_PAGE)
         finder = Finder(self._session, self.timeout)
         page_actions = PageActions(finder, self._services.gateway, self._files, self.max_text)
         return Controls(page_actions, PointerActions(finder, self.viewport), FormActions(finder), self._session.tabs)

@@ -79,5 +79,6 @@ def _parsed(text: str, formats: tuple[str, ...]) -> datetime:
 
 
 def _time_of(moment: datetime) -> str:
-    precision = "milliseconds" if moment.microsecond else "seconds" if moment.second else "minutes"
-    return moment.time().isoformat(precision)
+    if moment.microsecond:
+        return moment.time().isoformat("milliseconds")
+    return moment.time().isoformat("seconds" if moment.second else "minutes")

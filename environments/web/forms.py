@@ -30,7 +30,10 @@ _INPUT_TYPE = "field => field.localName === 'input' ? field.type : null"
 _IS_OUT_OF_REACH = f"field.checkVisibility() && !field.matches(':disabled') && {scripts.FOCUS_STAYS_ELSEWHERE}(field)"
 _TYPE_AND_REACH = f"field => [({_INPUT_TYPE})(field), {_IS_OUT_OF_REACH}]"
 _VALUE = scripts.once_settled("field => field.isConnected ? field.value ?? field.innerText : null")
-_LIST = "list => list.options && [list.multiple, [...list.options].map(o => [o.label, o.value, o.selected, o.matches(':disabled')])]"  # noqa: E501
+_LIST = """list => list.options && [
+    list.multiple,
+    [...list.options].map(option => [option.label, option.value, option.selected, option.matches(':disabled')]),
+]"""
 # A line break would press Enter, and a tab would leave the field.
 _LAST_KEYSTROKES = re.compile(rf"[^\x00-\x1f\x7f]{{0,{MAX_KEYSTROKES}}}\Z")
 _INVISIBLE = re.compile("[\u200b\u00ad]")  # as Playwright leaves them out of a snapshot

@@ -83,7 +83,9 @@ class PointerActions:
             why = "that pane cannot" if selector else "nothing on the screen can"
             return {"result": f"nothing moved, because {why} scroll further {direction}"}
         is_whole_page, position, end = moved
-        what = "a pane" if not is_whole_page else "the page" if frame is main_frame else "a frame"
+        what = "a pane"
+        if is_whole_page:
+            what = "the page" if frame is main_frame else "a frame"
         return {"result": "scrolled", "position": f"{what} is at {position} of {end} pixels"}
 
     async def click_at(self, x: float, y: float, button: Button, count: int) -> Outcome:

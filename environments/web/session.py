@@ -150,7 +150,10 @@ class Session:
             for number, control in enumerate(controls):
                 reference = f"c{len(self.hidden_controls) + 1}"
                 self.hidden_controls[reference] = (frame, number)
-                states = ["checked"] * control.is_checked + ["disabled"] * control.is_disabled + [f"ref={reference}"]
+                states = ["checked"] if control.is_checked else []
+                if control.is_disabled:
+                    states.append("disabled")
+                states.append(f"ref={reference}")
                 box = control.box if frame is page.main_frame else None
                 lines.append(snapshots.written(control.role, control.name, states, box))
         return lines
