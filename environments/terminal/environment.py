@@ -23,7 +23,7 @@ from rollmill.environments.terminal.artifacts import begin_diff, check_artifacts
 from rollmill.environments.terminal.diffs import DIFF, Diffs
 from rollmill.environments.terminal.recipe import Recipe, script_of, text_field
 from rollmill.environments.terminal.repositories import check_source, is_repository
-from rollmill.environments.terminal.workspace import SetupFailed, opened
+from rollmill.environments.terminal.workspace import SetupFailed, opened, require_success
 from rollmill.environments.values import Artifacts, Observation, Task
 from rollmill.environments.wiring import Wiring
 
@@ -128,8 +128,15 @@ class AsyncTerminalEnvironment(TerminalActions):
         self._workspace = await self._closing.enter_async_context(opened(recipe))
         with queueing():
             self._diffs = await self._begin_diff()
+            if recipe.shell_init and not recipe.setup:  # a set-up has already run it
+                await self._try_shell_init()
         start = self._start()
         return Observation(with_goal(start.data, task), metadata=start.metadata)
+
+    async def _try_shell_init(self) -> None:
+        """Raises SetupFailed if it ends its shell. The agent could then run no command, and would score zero."""
+        result = await self.task_workspace.run_script(":", self.timeout)
+        require_success(result, "shell_init", f"{self.timeout:g} s (timeout)")
 
     async def _begin_diff(self) -> Diffs | None:
         run = current_run.get()

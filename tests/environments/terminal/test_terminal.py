@@ -173,6 +173,15 @@ async def test_a_failed_set_up_is_no_episode_and_slow_work_has_its_own_timeouts(
     ]
 
 
+async def test_a_shell_init_that_ends_its_shell_is_no_episode(bubblewrap):
+    environment = {"type": "terminal", "shell_init": "source venv/bin/activate || exit 1"}
+    tasks = [{"commands": ["true"]}, {"commands": ["echo $word"], "files": {"venv/bin/activate": "word=set"}}]
+    run = await LocalRun().play(tasks, 2, environment=environment, policy=Commands, limits={"attempts": 1})
+    assert [episode.observations[1].get("stdout") for episode in run.played] == ["set\n"]
+    (failure,) = run.failures
+    assert failure.stage == "reset" and "shell_init ended with the exit code 1" in failure.error
+
+
 async def test_the_file_and_command_graders_look_into_the_terminals_sandbox(bubblewrap):
     check = {"check": "grep -q right $WORKSPACE/out && test -e /tmp/installed", "path": "out", "answer": "right"}
     tasks = [check | {"commands": [f"echo {word} > out"], "solution": "echo right > out"} for word in ("right", "no")]
