@@ -1,9 +1,7 @@
 """The `random` policy: uniform over the action space, the declared actions or the listed choices."""
 
 import copy
-import math
 import random
-import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +15,7 @@ from rollmill.environments.stacks import Stack, map_arrays
 from rollmill.environments.values import Action, Description, Observation, Task
 from rollmill.policies.contract import EpisodeContext, Player, Policy
 from rollmill.policies.lane_player import Choices, LanePlayer
+from rollmill.policies.random_values import draw_value
 
 _NUMBERS_AHEAD = 256
 
@@ -178,54 +177,5 @@ def _as_gymnasium_mask(mask: Any, space: Any) -> Any:
 
 def _draw_action(environment: Description, generator: random.Random) -> Action:
     spec = generator.choice(environment.actions)
-    definitions = spec.parameters.get("$defs", {})
-    return Action(spec.name, _draw_value(spec.parameters, definitions, generator))
-
-
-def _draw_value(schema: dict[str, Any], definitions: dict[str, Any], generator: random.Random) -> Any:
-    """A value for a JSON Schema. Optional properties are left out."""
-    if "$ref" in schema:
-        _, _, definition_name = schema["$ref"].rpartition("/")
-        schema = definitions[definition_name]
-    if "anyOf" in schema:
-        return _draw_value(generator.choice(schema["anyOf"]), definitions, generator)
-    if "enum" in schema:
-        return generator.choice(schema["enum"])
-    match schema.get("type"):
-        case "object":
-            required = schema.get("required", ())
-            return {name: _draw_value(schema["properties"][name], definitions, generator) for name in required}
-        case "array":
-            return [_draw_value(item, definitions, generator) for item in _item_schemas(schema)]
-        case "integer":
-            low, high = _bounds(schema)
-            lowest = math.ceil(low)
-            highest = max(lowest, math.floor(high))
-            return generator.randint(lowest, highest)
-        case "number":
-            low, high = _bounds(schema)
-            return generator.uniform(low, high)
-        case "boolean":
-            return generator.random() < 0.5
-        case "null":
-            return None
-    length = max(4, schema.get("minLength", 0))
-    return "".join(generator.choices(string.ascii_lowercase, k=length))
-
-
-def _item_schemas(array_schema: dict[str, Any]) -> list[dict[str, Any]]:
-    """One for each item to draw."""
-    if array_schema.get("prefixItems"):
-        return list(array_schema["prefixItems"])
-    length: int = array_schema.get("minItems", 1)
-    return [array_schema.get("items", {})] * length
-
-
-def _bounds(schema: dict[str, Any]) -> tuple[float, float]:
-    """The lowest and the highest number to draw. With no bounds in the schema, they are 0 and 9."""
-    default_low = min(0, schema.get("maximum", 9) - 9)
-    exclusive_low = schema.get("exclusiveMinimum", default_low - 1)
-    low = schema.get("minimum", exclusive_low + 1)
-    exclusive_high = schema.get("exclusiveMaximum", low + 10)
-    high = schema.get("maximum", exclusive_high - 1)
-    return low, high
+    parameters = {"type": "object"} | spec.parameters  # a tool's own schema may leave that out
+    return Action(spec.name, draw_value(parameters, generator))
