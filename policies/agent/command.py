@@ -48,9 +48,8 @@ class CommandAgent:
             self._words[0] = sys.executable
             needed += [Path(sys.executable), *(Path(entry) for entry in sys.path if entry.endswith("-packages"))]
         self.mounts = _mounts_for(needed)
-        """What a sandbox must have for the command to run in it."""
 
-    def own_sandbox(self) -> SandboxSpec:
+    def _own_sandbox(self) -> SandboxSpec:
         settings = self._settings
         kind = settings.sandbox or "none"
         passed_on = {name: os.environ[name] for name in _PASSED_ON if name in os.environ and kind == "none"}
@@ -64,25 +63,23 @@ class CommandAgent:
             max_file_size=NO_LIMIT,
         )
 
-    def is_sandboxed(self, terminal: TerminalActions | None) -> bool:
-        return terminal is not None or self._settings.sandbox not in (None, "none")
-
-    def check(self, terminal: TerminalActions | None) -> None:
-        """Raise ConfigError for what is wrong with its settings. The driver calls it."""
+    def check(self, terminal: TerminalActions | None) -> list[Path]:
         misplaced = self._settings.model_fields_set.intersection(("sandbox", "image", "network"))
         if terminal and misplaced:
             raise ConfigError(
                 f"the agent runs in the environment's sandbox, so set {min(misplaced)} on the environment"
             )
         if not terminal:
-            require(self.own_sandbox())
+            require(self._own_sandbox())
         for mount in self.mounts:
             if not mount.exists():
                 raise ConfigError(f"policy.mounts: {mount} does not exist")
+        is_sandboxed = terminal is not None or self._settings.sandbox not in (None, "none")
+        return self.mounts if is_sandboxed else []
 
     async def try_to_start(self, terminal: TerminalActions | None) -> None:
-        """Raise ConfigError unless its program and its script are there. The driver calls it, before a run."""
-        spec = terminal.first_sandbox if terminal else self.own_sandbox()
+        """Raise ConfigError unless its program and its script are there."""
+        spec = terminal.first_sandbox if terminal else self._own_sandbox()
         if spec is None:
             return
         async with contextlib.AsyncExitStack() as closing:
@@ -127,7 +124,7 @@ class CommandAgent:
             sandbox = terminal.task_workspace.sandbox
             shell_init = terminal.task_workspace.shell_init
         else:
-            sandbox = await closing.enter_async_context(started(self.own_sandbox()))
+            sandbox = await closing.enter_async_context(started(self._own_sandbox()))
             shell_init = ""
             await make_directory(sandbox)
         if listener := await sandbox.listen():

@@ -24,6 +24,7 @@ class FunctionAgent:
     """A `Program`."""
 
     episodes_per_actor = 32
+    mounts = None
 
     def __init__(self, target: object) -> None:
         if not (isinstance(target, str) or callable(target)):
@@ -37,6 +38,12 @@ class FunctionAgent:
             inspect.signature(self._function).bind(**dict.fromkeys(self._keywords))
         except TypeError as error:
             raise ConfigError(f"the agent {name_of(target)} can take only {', '.join(KEYWORDS)}: {error}") from None
+
+    def check(self, terminal: TerminalActions | None) -> list[Path]:
+        return []
+
+    async def try_to_start(self, terminal: TerminalActions | None) -> None:
+        """It was loaded, and its signature checked, when this was built."""
 
     async def start(
         self, briefing: Briefing, proxy: Proxy, terminal: TerminalActions | None, closing: contextlib.AsyncExitStack

@@ -1,6 +1,5 @@
 """The `agent` policy as a run sees it."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,29 +9,23 @@ from rollmill.environments.terminal.actions import TerminalActions, terminal_of
 from rollmill.environments.values import Description
 from rollmill.policies.agent.command import CommandAgent
 from rollmill.policies.agent.function import FunctionAgent
+from rollmill.policies.agent.program import Program
 from rollmill.policies.agent.proxy import Proxy
 from rollmill.policies.agent.session import AgentSession
 from rollmill.policies.agent.settings import AgentSettings
-from rollmill.policies.contract import EpisodeContext, Player, Policy
+from rollmill.policies.contract import EpisodeContext, Player
 from rollmill.policies.llm.action_formats import action_format_for
-from rollmill.policies.models.budget import RateLimiter, Usage
-from rollmill.policies.models.completions import CompletionClient
+from rollmill.policies.model_policy import ModelPolicy
 from rollmill.policies.models.preflight import preflight
-from rollmill.policies.models.settings import MAY_CHANGE_ON_RESUME
 
 
-class AgentPolicy(Policy):
+class AgentPolicy(ModelPolicy):
     """A user's own agent plays. Its sessions share one proxy, and one model client."""
-
-    validates_own_settings = True
-    calls_a_model = True
 
     def __init__(self, **settings: Any) -> None:
         self.settings = validate(AgentSettings, settings, ("policy",))
-        self._client = CompletionClient(self.settings)
-        self.program = CommandAgent(self.settings) if self.settings.command else FunctionAgent(self.settings.function)
-        self.variables = self._client.address.variables
-        self.has_prices = self.settings.prices is not None
+        super().__init__(self.settings)
+        self.program = _program_for(self.settings)
         self.episodes_per_actor = self.program.episodes_per_actor
         self.files = tuple(self.program.files)
         self._proxy: Proxy | None = None
@@ -53,31 +46,21 @@ class AgentPolicy(Policy):
 
     def check_environment(self, environment: object) -> list[Path]:
         self._terminal = terminal_of(environment)
-        if not isinstance(self.program, CommandAgent):
-            return []
-        self.program.check(self._terminal)
-        return self.program.mounts if self.program.is_sandboxed(self._terminal) else []
+        return self.program.check(self._terminal)
 
     async def preflight(self, environment: Description) -> None:
-        if isinstance(self.program, CommandAgent):
-            await self.program.try_to_start(self._terminal)
+        await self.program.try_to_start(self._terminal)
         await preflight(self._client, {})
-
-    def join_run(self, rate_limiter: RateLimiter | None) -> None:
-        self._client.join_run(rate_limiter)
-
-    def identity(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        kept = {name: value for name, value in settings.items() if name not in MAY_CHANGE_ON_RESUME}
-        return {"model": self._client.address.model} | kept
-
-    def take_usage(self) -> Usage:
-        return self._client.take_usage()
 
     async def close(self) -> None:
         proxy, self._proxy = self._proxy, None
         if proxy:
             await proxy.close()
-        await self._client.close()
+        await super().close()
+
+
+def _program_for(settings: AgentSettings) -> Program:
+    return CommandAgent(settings) if settings.command else FunctionAgent(settings.function)
 
 
 class AgentPlayer(Player):
@@ -88,7 +71,7 @@ class AgentPlayer(Player):
 
     def __init__(self, policy: AgentPolicy) -> None:
         self._policy = policy
-        self.mounts = policy.program.mounts if isinstance(policy.program, CommandAgent) else None
+        self.mounts = policy.program.mounts
         """What the environment's sandbox must have. None for a function, which never runs there."""
 
     async def begin(self, context: EpisodeContext) -> None:

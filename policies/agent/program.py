@@ -2,12 +2,11 @@
 
 import contextlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from rollmill.environments.terminal.actions import TerminalActions
 from rollmill.policies.agent.proxy import Proxy
-
-MAX_STDERR_BYTES = 20_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +42,18 @@ class Program(Protocol):
     """The agent as a config names it. The policy builds one in each process, which may raise ConfigError."""
 
     episodes_per_actor: int
+    files: list[Path]
+    """The user's own files that it names."""
+
+    @property
+    def mounts(self) -> list[Path] | None:
+        """What a sandbox must have for it to run there. None if it never runs in one."""
+
+    def check(self, terminal: TerminalActions | None) -> list[Path]:
+        """Returns the folders that a sandbox shows it. The driver calls it, and it raises ConfigError."""
+
+    async def try_to_start(self, terminal: TerminalActions | None) -> None:
+        """Raise ConfigError if it could not start. The driver calls it, after `check`."""
 
     async def start(
         self, briefing: Briefing, proxy: Proxy, terminal: TerminalActions | None, closing: contextlib.AsyncExitStack

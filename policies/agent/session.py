@@ -17,7 +17,7 @@ from rollmill.environments.terminal.actions import TerminalActions
 from rollmill.environments.values import Action, Observation
 from rollmill.policies.agent.mcp_server import ActionServer
 from rollmill.policies.agent.model_calls import ModelCalls
-from rollmill.policies.agent.program import MAX_STDERR_BYTES, Briefing, Ending, Program, Running
+from rollmill.policies.agent.program import Briefing, Ending, Program, Running
 from rollmill.policies.agent.proxy import Access, Proxy
 from rollmill.policies.contract import EndEpisode, EpisodeContext
 from rollmill.policies.llm.thinking import without_thinking
@@ -25,6 +25,7 @@ from rollmill.policies.models.completions import CompletionClient
 from rollmill.policies.transcript import AGENTS_ANSWER, is_message
 
 STDERR = "agent-stderr.txt"
+MAX_STDERR_BYTES = 20_000
 CALLS_AFTER_THE_END = 2
 WAIT_AFTER_THE_END_S = 30.0
 WAIT_FOR_KILL_S = 5.0
