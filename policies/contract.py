@@ -45,6 +45,18 @@ class EpisodeContext:
     max_steps: int = 1000
     is_evaluation: bool = False
 
+    @property
+    def task_id(self) -> str | None:
+        """The task's own, if it has one."""
+        given = self.task.get("id")
+        return None if given is None else str(given)
+
+    def token_limit_reached(self, tokens_used: int) -> EndEpisode | None:
+        """What ends the episode, if so many tokens leave it no further model call."""
+        if self.token_limit is None or tokens_used < self.token_limit:
+            return None
+        return EndEpisode(StopReason.TOKEN_LIMIT, f"{tokens_used} tokens are used, of {self.token_limit}")
+
 
 class Player:
     """Chooses the actions of one episode at a time, and is used again for the next.

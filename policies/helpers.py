@@ -20,9 +20,7 @@ from rollmill.policies.models.preflight import preflight
 from rollmill.policies.models.recording import call_seed, helper_call
 from rollmill.policies.models.request import Request
 from rollmill.policies.models.settings import ClientSettings
-from rollmill.policies.transcript import Message
-
-StoredCall = dict[str, Any]
+from rollmill.policies.transcript import Message, StoredCall
 
 
 class HelperCalls:

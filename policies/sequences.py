@@ -1,12 +1,11 @@
 """An episode's stored calls, as sequences of tokens to train on."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from rollmill.environments.outcomes import Flag
 from rollmill.policies.token_paths import TokenPaths
+from rollmill.policies.transcript import StoredCall
 
-StoredCall = dict[str, Any]
 NONE = -1
 """The version and the step of a token that has none."""
 

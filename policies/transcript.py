@@ -1,10 +1,13 @@
 """The record of an episode's conversation with a model."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 Message = dict[str, Any]
 """In OpenAI's chat format."""
+StoredCall = dict[str, Any]
+"""A model call, as a row holds it."""
 
 AGENTS_ANSWER = "agent-answer.txt"
 """The artifact that holds an agent's final answer, where no step could take it."""
@@ -12,6 +15,16 @@ AGENTS_ANSWER = "agent-answer.txt"
 
 def is_message(value: object) -> bool:
     return isinstance(value, dict) and "role" in value
+
+
+def is_conversation(value: object) -> TypeGuard[list[Message]]:
+    return isinstance(value, list) and len(value) > 0 and all(map(is_message, value))
+
+
+def reasoning_of(message: Message) -> str:
+    """Servers have two names for the field."""
+    reasoning = message.get("reasoning_content") or message.get("reasoning")
+    return reasoning if isinstance(reasoning, str) else ""
 
 
 @dataclass(slots=True)
@@ -62,7 +75,18 @@ class Transcript:
     """For an agent: the call that the latest action came from. Otherwise that is the last call."""
 
 
-def prompt_places(calls: list[dict[str, Any]], number: int) -> list[int]:
+def spans_of(places: Iterable[int]) -> list[list[int]]:
+    """The start and the end of each run of consecutive places, as `Call.prompt_spans` holds them."""
+    spans: list[list[int]] = []
+    for place in places:
+        if spans and spans[-1][1] == place:
+            spans[-1][1] += 1
+        else:
+            spans.append([place, place + 1])
+    return spans
+
+
+def prompt_places(calls: list[StoredCall], number: int) -> list[int]:
     """Where in `messages` the prompt of a stored call is."""
     call = calls[number]
     if call["prompt_head"] is not None:
@@ -73,7 +97,7 @@ def prompt_places(calls: list[dict[str, Any]], number: int) -> list[int]:
     return [place for one in reversed(ancestry) for start, end in one["prompt_spans"] for place in range(start, end)]
 
 
-def deciding_call(calls: list[dict[str, Any]]) -> int:
+def deciding_call(calls: list[StoredCall]) -> int:
     """The number of the stored call that the episode ended on. An agent may have made side calls after it."""
     acting = [number for number, call in enumerate(calls) if call["step_count"] and call.get("prompt_spans")]
     return max(acting, key=lambda number: calls[number]["first_step"], default=len(calls) - 1)

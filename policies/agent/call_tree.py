@@ -3,15 +3,16 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import cast
 
 import msgspec
 
 from rollmill.environments.outcomes import Flag
-from rollmill.policies.agent.wire import Json, arguments_of, reasoning_of
+from rollmill.policies.agent.wire import Json, arguments_of
 from rollmill.policies.models.recording import record_reply
 from rollmill.policies.models.responses import Reply, scrub_all
 from rollmill.policies.token_paths import TokenPaths
-from rollmill.policies.transcript import Call, Message, Transcript
+from rollmill.policies.transcript import Call, Message, Transcript, reasoning_of, spans_of
 
 _ENCODER = msgspec.json.Encoder(order="sorted")
 
@@ -89,26 +90,18 @@ class CallTree:
         nearest = next((node.last_call for node in reversed(prompt.nodes) if node.last_call is not None), None)
         prefix_call = nearest if parent is None else parent
         self._store(prompt.nodes, number, parent)
+        reply_place = self._store_reply(reply.message, number, prompt.nodes[-1])
 
-        node = _Node(reply.message, place=len(self.transcript.messages), call=number)
-        self.transcript.messages.append(reply.message)
-        self._places[_key_of(reply.message)] = len(self.transcript.messages) - 1
-        prompt.nodes[-1].replies.append(node)
-        prompt.nodes[-1].children[_key_of(reply.message)] = node
-        if "tool_calls" in reply.message:
-            self._replies_with_calls[_gist_of(reply.message)] = reply.message
-
-        head, start = _as_head_and_rest(_spans_of(prompt.nodes), len(self.transcript.messages) - 1)
-        call = Call(head, start, len(self.transcript.messages) - 1, first_step, policy_version=policy_version)
+        head, start = _as_head_and_rest(_spans_of(prompt.nodes), reply_place)
+        call = Call(head, start, reply_place, first_step, policy_version=policy_version)
         call.parent = parent
         call.prefix_call = prefix_call
         shared = 0 if parent is None else self._prompt_lengths[parent]
         call.prompt_spans = _spans_of(prompt.nodes[shared:])
         self._prompt_lengths.append(len(prompt.nodes))
         call.tool_indices = [self._place_of_tool(tool) for tool in prompt.tools]
-        record_reply(
-            reply, call, self._tokens.ids_of(prefix_call) if reply.tokens and prefix_call is not None else None
-        )
+        earlier_ids = self._tokens.ids_of(prefix_call) if reply.tokens and prefix_call is not None else None
+        record_reply(reply, call, earlier_ids)
         self._tokens.add(prefix_call, call.prefix_length, (call.new_prompt_ids or []) + (call.completion_ids or []))
         calls.append(call)
         return call
@@ -130,6 +123,19 @@ class CallTree:
                 follows_parent = False
             node.last_call = number
 
+    def _store_reply(self, message: Message, number: int, end_of_prompt: _Node) -> int:
+        """Returns its place."""
+        place = len(self.transcript.messages)
+        key = _key_of(message)
+        self.transcript.messages.append(message)
+        self._places[key] = place
+        node = _Node(message, place=place, call=number)
+        end_of_prompt.replies.append(node)
+        end_of_prompt.children[key] = node
+        if "tool_calls" in message:
+            self._replies_with_calls[_gist_of(message)] = message
+        return place
+
     def _place_of_tool(self, tool: Json) -> int:
         key = _key_of(tool)
         if key not in self._tool_places:
@@ -140,14 +146,8 @@ class CallTree:
 
 
 def _spans_of(nodes: list[_Node]) -> list[list[int]]:
-    spans: list[list[int]] = []
-    for node in nodes:
-        assert node.place is not None
-        if spans and spans[-1][1] == node.place:
-            spans[-1][1] += 1
-        else:
-            spans.append([node.place, node.place + 1])
-    return spans
+    """Each of these nodes has been given its place."""
+    return spans_of(cast(int, node.place) for node in nodes)
 
 
 def _key_of(value: Json) -> bytes:

@@ -8,7 +8,7 @@ from rollmill.core.errors import InvalidAction
 from rollmill.environments.values import ActionSpec, Description, Observation
 from rollmill.policies.agent.wire import Json, text_part
 from rollmill.policies.llm.action_formats import action_format_for, strict_object
-from rollmill.policies.llm.images import image_part
+from rollmill.policies.llm.images import media_type_of
 from rollmill.policies.llm.messages import paragraphs
 from rollmill.policies.llm.tool_schemas import acceptable_parameters
 
@@ -91,5 +91,4 @@ class ActionServer:
 
 
 def _image_content(image: bytes) -> Json:
-    media_type = image_part(image[:16])["image_url"]["url"].removeprefix("data:").partition(";")[0]
-    return {"type": "image", "data": base64.b64encode(image).decode(), "mimeType": media_type}
+    return {"type": "image", "data": base64.b64encode(image).decode(), "mimeType": media_type_of(image)}

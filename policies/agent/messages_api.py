@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rollmill.policies.agent import wire
 from rollmill.policies.agent.wire import Ask, Event, Json, Unsupported, present
 from rollmill.policies.models.responses import Reply
-from rollmill.policies.transcript import Message
+from rollmill.policies.transcript import Message, reasoning_of
 
 SIGNATURE = "rollmill"
 """Clients send a thinking block back only if it has one."""
@@ -93,7 +93,7 @@ def _unsupported(block: Json) -> Unsupported:
 def write(ask: Ask, reply: Reply, name: str) -> Json:
     message = reply.message
     blocks: list[Json] = []
-    if reasoning := wire.reasoning_of(message):
+    if reasoning := reasoning_of(message):
         blocks.append({"type": "thinking", "thinking": reasoning, "signature": SIGNATURE})
     if message["content"] or "tool_calls" not in message:
         blocks.append(wire.text_part(message["content"]))

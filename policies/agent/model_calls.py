@@ -129,17 +129,13 @@ class ModelCalls:
         return exchange
 
     def _limit_reached(self) -> EndEpisode | None:
-        token_limit = self._context.token_limit
         if self._count >= self._max_calls:
             return EndEpisode(StopReason.CALL_LIMIT, f"the agent has made {self._count} model calls (max_calls)")
-        if token_limit is not None and self._tokens_used >= token_limit:
-            return EndEpisode(StopReason.TOKEN_LIMIT, f"{self._tokens_used} tokens are used, of {token_limit}")
-        return None
+        return self._context.token_limit_reached(self._tokens_used)
 
     async def _call(self, exchange: Exchange, ask: Ask, prompt: Prompt) -> None:
         context = self._context
         version = self._version()  # now, since it may change during the call
-        task_id = context.task.get("id")
         try:
             request = Request(
                 messages=prompt.messages,
@@ -148,7 +144,7 @@ class ModelCalls:
                 affinity=self._affinity,
                 clock=context.clock,
                 max_tokens=ask.max_tokens,
-                task_id=None if task_id is None else str(task_id),
+                task_id=context.task_id,
             )
             exchange.request = request
             reply = await self._client.complete(request)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from rollmill.policies.agent import wire
 from rollmill.policies.agent.wire import Ask, Event, Json, Unsupported, present
 from rollmill.policies.models.responses import Reply
-from rollmill.policies.transcript import Message
+from rollmill.policies.transcript import Message, reasoning_of
 
 _STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -148,7 +148,7 @@ def write(ask: Ask, reply: Reply, name: str) -> Json:
 
 
 def _output(ask: Ask, message: Message, name: str) -> Iterator[Json]:
-    if reasoning := wire.reasoning_of(message):
+    if reasoning := reasoning_of(message):
         yield {"type": "reasoning", "id": f"rs_{name}", "summary": [{"type": "summary_text", "text": reasoning}]}
     if message["content"] or "tool_calls" not in message:
         part = {"type": "output_text", "text": message["content"], "annotations": [], "logprobs": []}

@@ -22,7 +22,7 @@ from rollmill.policies.agent.proxy import Access, Proxy
 from rollmill.policies.contract import EndEpisode, EpisodeContext
 from rollmill.policies.llm.thinking import without_thinking
 from rollmill.policies.models.completions import CompletionClient
-from rollmill.policies.transcript import AGENTS_ANSWER, is_message
+from rollmill.policies.transcript import AGENTS_ANSWER, is_conversation
 
 STDERR = "agent-stderr.txt"
 MAX_STDERR_BYTES = 20_000
@@ -224,7 +224,7 @@ def _as_prompt(prompt: object) -> str:
     """A conversation of several messages is written out, since an agent takes one text."""
     if prompt is None or isinstance(prompt, str):
         return prompt or ""
-    if not (isinstance(prompt, list) and prompt and all(map(is_message, prompt))):
+    if not is_conversation(prompt):
         return json.dumps(prompt, ensure_ascii=False)
     if len(prompt) == 1:
         return str(question_in(prompt))

@@ -108,10 +108,5 @@ def arguments_of(call: Json) -> Json | None:
     return None
 
 
-def reasoning_of(message: Message) -> str:
-    reasoning = message.get("reasoning_content") or message.get("reasoning")
-    return reasoning if isinstance(reasoning, str) else ""
-
-
 def openai_error(code: str, message: str) -> Json:
     return {"error": {"message": message, "type": "invalid_request_error", "param": None, "code": code}}

@@ -218,21 +218,20 @@ class LLMPlayer(Player):
         context = self._context
         messages = self.transcript.messages
         calls = self.transcript.calls
-        if context.token_limit is not None and self._tokens_used >= context.token_limit:
-            raise EndEpisode(StopReason.TOKEN_LIMIT, f"{self._tokens_used} tokens are used, of {context.token_limit}")
+        if ending := context.token_limit_reached(self._tokens_used):
+            raise ending
 
         self._builder.flush()
         if self._latest:
             self._latest.shorten()
         call = self._next_call()
-        task_id = context.task.get("id")
         request = Request(
             messages=self._prompt_for(call),
             fields=self.reply_format.fields,
             seed=call_seed(context.seed, len(calls)),
             affinity=self._affinity,
             clock=context.clock,
-            task_id=None if task_id is None else str(task_id),
+            task_id=context.task_id,
         )
         reply = await self._model(request)
 

@@ -20,15 +20,15 @@ _PNG_NO_FILTER = b"\0"
 
 def image_part(image: bytes) -> dict[str, Any]:
     """An encoded image as one part of a message's content."""
-    url = f"data:image/{_format_of(image)};base64,{base64.b64encode(image).decode()}"
+    url = f"data:{media_type_of(image)};base64,{base64.b64encode(image).decode()}"
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def _format_of(image: bytes) -> str:
+def media_type_of(image: bytes) -> str:
     for signature, name in _FORMAT_BY_SIGNATURE.items():
         if image.startswith(signature):
-            return name
-    return "png"
+            return f"image/{name}"
+    return "image/png"
 
 
 def to_png(pixels: Pixels) -> bytes:

@@ -5,7 +5,7 @@ from typing import Any
 
 from rollmill.environments.scrubbing import scrub
 from rollmill.environments.values import Observation
-from rollmill.policies.transcript import Call, Message
+from rollmill.policies.transcript import Call, Message, spans_of
 
 PAGE_LEFT_OUT = "[left out]"
 PICTURE_LEFT_OUT = "[an older picture was left out]"
@@ -90,7 +90,7 @@ class LatestPages:
         if places != turns:
             call.prompt_head = None
             call.prompt_from = None
-        call.prompt_spans = _spans_of(places[shared:])
+        call.prompt_spans = spans_of(places[shared:])
         call.tool_indices = list(range(tool_count))
         self._last_prompt = places
         return [self._messages[place] for place in places]
@@ -109,13 +109,3 @@ def _without_picture(message: Message, place_from_the_end: int) -> Message:
     parts: list[dict[str, Any]] = list(message["content"])
     parts[-place_from_the_end] = {"type": "text", "text": PICTURE_LEFT_OUT}
     return message | {"content": parts}
-
-
-def _spans_of(places: list[int]) -> list[list[int]]:
-    spans: list[list[int]] = []
-    for place in places:
-        if spans and spans[-1][1] == place:
-            spans[-1][1] += 1
-        else:
-            spans.append([place, place + 1])
-    return spans

@@ -7,7 +7,7 @@ from rollmill.environments.question import is_content_parts, question_in
 from rollmill.environments.scrubbing import scrub
 from rollmill.policies.llm.images import image_part
 from rollmill.policies.models.responses import KEPT_FIELDS, scrub_all
-from rollmill.policies.transcript import Message, is_message
+from rollmill.policies.transcript import Message, is_conversation
 
 # Task files also keep notes in their messages, such as a language, and servers refuse fields that they do not know.
 _CHAT_FIELDS = {"name", "tool_calls", "tool_call_id", "function_call", "audio", "cache_control", *KEPT_FIELDS}
@@ -49,7 +49,7 @@ class MessageBuilder:
         """A task's `prompt` is text, any other JSON value, or a conversation, as trainers' task files hold."""
         if prompt is None:
             return
-        if not _is_conversation(prompt):
+        if not is_conversation(prompt):
             self.add_text(_as_text(prompt))
             return
         *earlier, last = [scrub_all(_chat_message(message), self._flags) for message in prompt]
@@ -114,10 +114,6 @@ class MessageBuilder:
 def paragraphs(texts: list[str]) -> str:
     """The texts that are not empty, with a blank line between each two."""
     return "\n\n".join(filter(None, texts))
-
-
-def _is_conversation(prompt: Any) -> bool:
-    return isinstance(prompt, list) and len(prompt) > 0 and all(map(is_message, prompt))
 
 
 def _chat_message(given: Message) -> Message:

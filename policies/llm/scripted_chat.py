@@ -38,7 +38,7 @@ def transcript_for_actions(
 ) -> Transcript:
     """The transcript of a model that answers each observation in `seen` with the action beside it.
 
-    The chat exports call it, in the user's own process. Raises Unsayable if an action is not read back as written.
+    The chat exports call it, in the user's own process. Raises UnwritableAction if an action is read back changed.
     """
     model = _ScriptedModel()
     without_retries = settings.model_copy(update={"reply_attempts": 1, "on_invalid": "stop"})

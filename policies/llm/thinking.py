@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from rollmill.policies.models.responses import Reply
+from rollmill.policies.transcript import reasoning_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,11 +69,10 @@ _STRUCTURED_ANSWER = re.compile(r"\A\s*+(?:\{|<(?!answer>))|Action Input\W{0,2}:
 def answer_of(reply: Reply) -> str:
     """A reply's text without its thinking. Empty if the model never got beyond thinking."""
     text = reply.text
-    reasoning = reply.message.get("reasoning_content") or reply.message.get("reasoning")
-    if not isinstance(reasoning, str) or not reasoning.strip():
+    reasoning = reasoning_of(reply.message).strip()
+    if not reasoning:
         return without_thinking(text)
 
-    reasoning = reasoning.strip()
     if opening := _OPENING.match(reasoning):
         reasoning = reasoning[opening.end() :].lstrip()
     if reply.is_cut and text.strip() == reasoning:  # the server found no end to the thinking, and sent it as both
