@@ -8,6 +8,7 @@ from rollmill.core.execution.invoker import Invoker
 from rollmill.core.execution.pinned_thread import PinnedThread
 from rollmill.environments.values import Description, Observation
 from rollmill.policies.contract import EpisodeContext, Player, Policy
+from rollmill.policies.outputs import split_outputs
 
 _SEED_MASK = 0x5EED5EED  # so that the opponent does not draw the same numbers as the game
 
@@ -39,4 +40,6 @@ class Opponent:
         if self._player is None:
             self._player = self._policy.player(self._invoker)
             await self._player.begin(self._context)
-        return await self._player.act(Observation(message))
+        returned = await self._player.act(Observation(message))
+        move, _ = split_outputs(returned, self._context.environment.action_space)
+        return move
