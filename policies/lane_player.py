@@ -23,6 +23,17 @@ class Choices:
     errors: list[tuple[int, BaseException]] = field(default_factory=list)
 
 
+@dataclass(frozen=True, slots=True)
+class NewEpisodes:
+    """Episodes that have just been reset, with an item for each lane."""
+
+    lanes: NDArray[np.intp]
+    seeds: Sequence[int]
+    tasks: Sequence[Task]
+    is_evaluation: Sequence[bool]
+    environment: Description
+
+
 class LanePlayer:
     """Plays one episode in each lane. Lanes are numbered from 0. Call it only on its `thread`, in an actor."""
 
@@ -38,6 +49,9 @@ class LanePlayer:
         environment: Description,
     ) -> None:
         """A new episode has been reset in each lane. Must not raise."""
+        self._begin(NewEpisodes(lanes, seeds, tasks, is_evaluation, environment))
+
+    def _begin(self, new: NewEpisodes) -> None:
         raise NotImplementedError
 
     def act(self, lanes: NDArray[np.intp], observations: Stack, masks: Sequence[Any] | None) -> Choices:

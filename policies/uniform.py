@@ -12,9 +12,9 @@ from rollmill.core.errors import ConfigError
 from rollmill.core.execution.invoker import Invoker
 from rollmill.environments.action_masks import action_mask_of
 from rollmill.environments.stacks import Stack, map_arrays
-from rollmill.environments.values import Action, Description, Observation, Task
+from rollmill.environments.values import Action, Description, Observation
 from rollmill.policies.contract import EpisodeContext, Player, Policy
-from rollmill.policies.lane_player import Choices, LanePlayer
+from rollmill.policies.lane_player import Choices, LanePlayer, NewEpisodes
 from rollmill.policies.random_values import draw_value
 
 _NUMBERS_AHEAD = 256
@@ -71,17 +71,10 @@ class _RandomLanePlayer(LanePlayer):
         super().__init__()
         self._samplers: dict[int, Sampler] = {}
 
-    def begin(
-        self,
-        lanes: NDArray[np.intp],
-        seeds: Sequence[int],
-        tasks: Sequence[Task],
-        is_evaluation: Sequence[bool],
-        environment: Description,
-    ) -> None:
-        for lane, seed in zip(lanes.tolist(), seeds, strict=True):
+    def _begin(self, new: NewEpisodes) -> None:
+        for lane, seed in zip(new.lanes.tolist(), new.seeds, strict=True):
             if lane not in self._samplers:
-                self._samplers[lane] = Sampler(environment)
+                self._samplers[lane] = Sampler(new.environment)
             self._samplers[lane].seed(seed)
 
     def act(self, lanes: NDArray[np.intp], observations: Stack, masks: Sequence[Any] | None) -> Choices:

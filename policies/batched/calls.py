@@ -11,9 +11,8 @@ from rollmill.core.execution.running_time import now
 from rollmill.core.logging import log
 from rollmill.environments import stacks
 from rollmill.environments.stacks import Rows, Stack
-from rollmill.environments.values import Description, Task
 from rollmill.policies.batched.batch import Batch, BatchPolicy
-from rollmill.policies.lane_player import Choices, LanePlayer
+from rollmill.policies.lane_player import Choices, LanePlayer, NewEpisodes
 from rollmill.policies.outputs import Outputs, as_arrays, split_outputs
 
 ROW_MULTIPLE = 8
@@ -56,20 +55,19 @@ class BatchCalls(LanePlayer):
         if state is not None:
             self._lanes["state"] = stacks.map_arrays(np.copy, self._initial_state)
 
-    def begin(
-        self,
-        lanes: Indices,
-        seeds: Sequence[int],
-        tasks: Sequence[Task],
-        is_evaluation: Sequence[bool],
-        environment: Description,
-    ) -> None:
-        self._action_space = environment.action_space
+    def _begin(self, new: NewEpisodes) -> None:
+        self._action_space = new.environment.action_space
         width = len(self._lanes["steps"])
-        if lanes.max() >= width:
-            self._lanes = stacks.take(self._lanes, np.arange(2 * lanes.max() + 1) % width)
-        new = {"steps": 0, "seeds": seeds, "tasks": stacks.objects(tasks), "is_evaluation": is_evaluation}
-        stacks.put(self._lanes, lanes, new | {"state": self._initial_state})
+        if new.lanes.max() >= width:
+            self._lanes = stacks.take(self._lanes, np.arange(2 * new.lanes.max() + 1) % width)
+        first_values = {
+            "steps": 0,
+            "seeds": new.seeds,
+            "tasks": stacks.objects(new.tasks),
+            "is_evaluation": new.is_evaluation,
+            "state": self._initial_state,
+        }
+        stacks.put(self._lanes, new.lanes, first_values)
 
     def act(self, lanes: Indices, observations: Stack, masks: Sequence[Any] | None) -> Choices:
         size = self._instance.batch_size or len(lanes)
