@@ -24,9 +24,8 @@ MAX_ANGLE = np.radians(12)
 
 def uniform(seeds: NDArray[np.uint64], count: int) -> NDArray[np.float64]:
     """For each seed, `count` numbers from 0 up to 1, by SplitMix64."""
-    bits = (seeds[:, None] * np.uint64(count) + np.arange(1, count + 1, dtype=np.uint64)) * np.uint64(
-        0x9E3779B97F4A7C15
-    )
+    places = seeds[:, None] * np.uint64(count) + np.arange(1, count + 1, dtype=np.uint64)
+    bits = places * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return (bits >> np.uint64(11)) * 2.0**-53

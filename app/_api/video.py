@@ -65,7 +65,11 @@ def _key_of(text: str) -> Key:
     if len(parts) > 3 or not all(part.isdecimal() for part in parts):
         raise ConfigError(f'--episode must be TASK, TASK/SAMPLE or ROUND/TASK/SAMPLE, such as 0/7/0, not "{text}"')
     numbers = [int(part) for part in parts]
-    round, task_index, sample = numbers if len(numbers) == 3 else [0, *numbers, 0][:3]
+    if len(numbers) == 1:
+        numbers.append(0)  # the first sample
+    if len(numbers) == 2:
+        numbers.insert(0, 0)  # the first round
+    round, task_index, sample = numbers
     return round, task_index, sample
 
 

@@ -183,4 +183,6 @@ def _warn_of_unused_tokens(sequences_by_episode: list[list[TokenSequence]]) -> N
         logger.warning("of %d episodes, %d are masked out", len(counts), masked)
     if split := [parts for parts in counts if len(parts) > 1]:
         message = "the prefix broke in %d of %d episodes, so %d of %d sampled tokens are not trained on"
-        logger.warning(message, len(split), len(counts), sum(sum(parts[:-1]) for parts in split), sum(map(sum, counts)))
+        unused_tokens = sum(sum(parts[:-1]) for parts in split)  # all but each episode's longest part
+        sampled_tokens = sum(map(sum, counts))
+        logger.warning(message, len(split), len(counts), unused_tokens, sampled_tokens)

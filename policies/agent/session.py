@@ -5,7 +5,7 @@ import contextlib
 import json
 from collections import deque
 from collections.abc import AsyncIterator, Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollmill.core.errors import RollmillError
 from rollmill.core.execution.run_context import queueing
@@ -32,6 +32,13 @@ WAIT_FOR_KILL_S = 5.0
 POLL_INTERVAL_S = 0.2
 
 
+class _StartedAgent(NamedTuple):
+    """One run of the agent, and the task that waits for its end."""
+
+    running: Running
+    waiting: asyncio.Task[Ending]
+
+
 class AgentSession:
     """The agent's runner enters `running`, and calls `next_action` until the episode is over, in the actor."""
 
@@ -54,7 +61,7 @@ class AgentSession:
         self._requests: deque[tuple[Any, asyncio.Future[Observation | None]]] = deque()
         self._awaited: asyncio.Future[Observation | None] | None = None
         self._is_over = False
-        self._agent: tuple[Running, asyncio.Task[Ending]] | None = None
+        self._agent: _StartedAgent | None = None
         self._closing = contextlib.AsyncExitStack()
         self._has_run = False
         self._was_out_of_time = False
@@ -95,7 +102,8 @@ class AgentSession:
         self._is_over = True
         self._deliver(None)
         while self._requests:
-            self._requests.popleft()[1].set_result(None)
+            _, result = self._requests.popleft()
+            result.set_result(None)
 
     def _deliver(self, observation: Observation | None) -> None:
         if self._awaited:
@@ -108,7 +116,7 @@ class AgentSession:
         if self._agent is None:
             await self._start_agent(observation)
         assert self._agent
-        while not (self._interruption or self._requests or self._agent[1].done() or self._is_out_of_time()):
+        while not (self._interruption or self._requests or self._agent.waiting.done() or self._is_out_of_time()):
             await self._wait_for_news()
         if self._interruption:
             raise self._interruption
@@ -144,7 +152,7 @@ class AgentSession:
             running = await self._program.start(briefing, self._proxy, self._terminal, self._closing)
         waiting = asyncio.create_task(running.wait())
         waiting.add_done_callback(lambda _: self._has_news.set())
-        self._agent = (running, waiting)
+        self._agent = _StartedAgent(running, waiting)
 
     async def _final_action(self) -> Any:
         if self._is_out_of_time():
@@ -181,7 +189,7 @@ class AgentSession:
         if self._agent and last.done:
             self._calls.allow_only(CALLS_AFTER_THE_END)
             with queueing():
-                await asyncio.wait([self._agent[1]], timeout=WAIT_AFTER_THE_END_S)
+                await asyncio.wait([self._agent.waiting], timeout=WAIT_AFTER_THE_END_S)
 
     async def has_timed_out(self) -> bool:
         """Whether the agent's own timeout cost it its last call. Raises CallGivenUp if that was the server's doing."""
@@ -209,9 +217,8 @@ class AgentSession:
             finally:
                 if waiting.cancel():
                     await asyncio.wait([waiting], timeout=WAIT_FOR_KILL_S)
-            ending = (
-                waiting.result() if waiting.done() and not waiting.cancelled() else Ending(crash="it was cancelled")
-            )
+            has_ended = waiting.done() and not waiting.cancelled()
+            ending = waiting.result() if has_ended else Ending(crash="it was cancelled")
         self._stderr.add(redact(ending.stderr.replace(self._key, MASK)).encode())
         return ending
 

@@ -22,14 +22,15 @@ class BatchedPolicy(Policy):
     is_batched = True
 
     def __init__(self, code: Any, spec: ComponentSpec) -> None:
-        self._class: type[BatchPolicy] = type(code) if isinstance(code, BatchPolicy) else code
+        is_built = isinstance(code, BatchPolicy)
+        self._class: type[BatchPolicy] = type(code) if is_built else code
         name = self._class.__name__
         if self._class.act is BatchPolicy.act or inspect.iscoroutinefunction(self._class.act):
             raise ConfigError(f"{name} needs a method act(batch), which is not async")
-        if code is not self._class and spec.arguments:
+        if is_built and spec.arguments:
             raise ConfigError("a policy that is already built takes no settings")
-        self._settings = spec.bind(code) if code is self._class else {}
-        self._instance: BatchPolicy | None = None if code is self._class else code
+        self._settings = {} if is_built else spec.bind(code)
+        self._instance: BatchPolicy | None = code if is_built else None
         self.takes_weights = self._class.set_weights is not BatchPolicy.set_weights
         self._is_loaded = False
         self._new_weights: list[Any] = []
