@@ -15,7 +15,7 @@ from support.chaos import Project, shake
 from support.cluster import GUEST, Cluster
 from support.tools import cli_process, content
 
-KINDS = ["actor", "writer", "node", "driver", "writer", "sink"]
+KINDS = ["actor", "writer", "node", "driver", "node with rows", "sink"]
 
 
 def main() -> None:

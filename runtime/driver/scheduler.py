@@ -18,8 +18,8 @@ from rollmill.runtime.driver.scheduler_protocols import Pool, Receiver, WorkerHa
 from rollmill.runtime.messages import REPORT_INTERVAL_S, Failure, Job, Key, Report, WorkerLost
 
 # Handing out work.
-REPORTS_PER_SECOND = 12  # from all workers together, as far as the longest interval allows
-MAX_REPORT_INTERVAL_S = 4.0
+REPORTS_PER_SECOND = 8  # from all workers together, as far as the longest interval allows
+MAX_REPORT_INTERVAL_S = 8.0  # a lost actor loses this much finished work, and a stop takes this long to be heard
 LOOKAHEAD_INTERVALS = 2  # of work wait in a worker's queue, so that it never idles between reports
 MAX_QUEUED = 8192
 MAX_QUEUED_IN_ALL = 500_000
@@ -244,7 +244,7 @@ class Scheduler:
         interval = REPORT_INTERVAL_S if awaits_jobs else self._report_interval
         sent = now()
         try:
-            async with running_time.timeout(timeout):
+            async with running_time.timeout(interval + timeout):
                 report = await state.worker.exchange(jobs, slots, interval)
         except TimeoutError:
             raise WorkerLost(f"it was silent for over {timeout:g} s (limits.step_timeout)", is_hang=True) from None

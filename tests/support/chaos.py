@@ -9,6 +9,7 @@ from collections import Counter
 import psutil
 
 from rollmill.runtime.dataset.bucket import open_folder
+from rollmill.runtime.dataset.sink import MIN_FLUSH_INTERVAL_S
 from support.cluster import ADDRESS
 from support.tools import ROLLMILL, content, wait_until, write_tasks
 
@@ -107,6 +108,9 @@ def shake(project, cluster, kinds, seed):
                 elif kind == "node":
                     workers.pop(generator.randrange(2)).kill()
                     workers.append(cluster.add_node())
+                elif kind == "node with rows":
+                    _kill_a_node_that_holds_rows(project, workers)
+                    workers.append(cluster.add_node())
                 else:
                     if kind == "sink":  # it lives in the driver, so this strikes that while a shard is being written
                         _wait_for_a_draft(open_folder(str(project.output)))
@@ -117,6 +121,17 @@ def shake(project, cluster, kinds, seed):
                 project.brake.unlink(missing_ok=True)
                 assert run.wait(600) == 0, project.log.read_text()
                 return struck
+
+
+def _kill_a_node_that_holds_rows(project, workers):
+    """Between two flushes. Returns once the driver has found rows missing, so that no other fault hides that."""
+    node = wait_until(lambda: next((node for node in workers if node.processes("ray::Env")), None))
+    shards, losses = len(project.events("shard_written")), len(project.events("rows_lost"))
+    wait_until(lambda: len(project.events("shard_written")) > shards, 120)
+    time.sleep(0.8 * MIN_FLUSH_INTERVAL_S)
+    workers.remove(node)
+    node.kill()
+    wait_until(lambda: len(project.events("rows_lost")) > losses, 240)
 
 
 def _kill_a_writer(writers):
