@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import math
+import os
 import pickle
 from dataclasses import dataclass
 from typing import Any
@@ -51,7 +52,7 @@ class AsyncReasoningGymEnvironment(AsyncEnvironment):
         reserved = sorted({"seed", "size"} & set(settings))
         if reserved:
             raise ConfigError(f"{reserved[0]} is not a setting here; the run's own seed and tasks decide it")
-        self._sandbox = python_sandbox(sandbox, self._gym.__file__)
+        self._sandbox = python_sandbox(sandbox, os.path.realpath(self._gym.__file__))
         self._dataset = dataset
         self._settings = settings
         self._resources = contextlib.AsyncExitStack()

@@ -66,7 +66,7 @@ def _pool_for(sandbox_kind: str, pid: int) -> MathPool:
     package = importlib.util.find_spec("math_verify")
     if package is None or package.origin is None:
         raise ConfigError("math needs the package math-verify. Install it with: pip install math-verify")
-    return MathPool(python_sandbox(sandbox_kind, package.origin))
+    return MathPool(python_sandbox(sandbox_kind, os.path.realpath(package.origin)))
 
 
 def _result_of(expected: str) -> str:
