@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rollmill.core.errors import ConfigError
+from rollmill.environments.answers.hedges import guesses_below
 from rollmill.environments.values import Task
 
 MAX_CHARACTERS_SEARCHED = 20_000
@@ -101,9 +102,21 @@ def _last_mark(reply: str) -> _Mark | None:
     """Its `start` counts from the start of the searched tail."""
     tail = reply[-MAX_CHARACTERS_SEARCHED:]
     marks = list(_boxes_in(tail))
-    for pattern in (_BOX_WITHOUT_BRACES, _ANSWER_TAG, _ANSWER_LABEL, _GSM8K_MARK):
+    for pattern in (_BOX_WITHOUT_BRACES, _ANSWER_TAG, _GSM8K_MARK):
         marks += [_Mark(found.start(1), found[1]) for found in pattern.finditer(tail)]
+    if labels := [label for label in _ANSWER_LABEL.finditer(tail) if label[1].strip()]:
+        marks.append(_labelled_answer(labels[-1]))
     return max((mark for mark in marks if mark.text.strip()), default=None)
+
+
+def _labelled_answer(label: re.Match[str]) -> _Mark:
+    """The label's line. Nothing closes it as a brace does a box, so other guesses directly below are part of it."""
+    start, end = label.span(1)
+    given = label[1].strip(" \r*_`$().").casefold()
+    for line in guesses_below(label.string, end):
+        if line["guess"].casefold() != given:
+            end = line.end()
+    return _Mark(start, label.string[start:end])
 
 
 def _finished_part(mark: _Mark, cut_reply: str) -> str | None:

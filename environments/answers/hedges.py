@@ -1,6 +1,7 @@
 """Whether the words around an answer take it back, or offer another beside it."""
 
 import re
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ CHARACTERS_AROUND = 80
 _DENIED_BEFORE = re.compile(
     r"""
     (?: \b (?:not|never|cannot|neither|nor) | n['\u2019]t | ≠ | \\neq? | !=
+      | [<>]= | \w\ [<>] | [≤≥] | \\[lg]eq?
       | (?<!\bno\ ) \b(?:more|less|greater)\ than )
     (?: \s+ (?:be|equal|to|exactly) )* [\s*$}]* \Z
     """,
@@ -33,6 +35,14 @@ _OR = re.compile(
 )
 _UNIT = re.compile(r"[ }]*([^\W\d]+|\\?%|°)")
 
+_GUESS_ON_NEXT_LINE = re.compile(
+    r"""
+    \n [\s*_`$(,]* (?: (?:or|and|maybe|perhaps|possibly) \b [\s*_`$(,]* )*
+    (?P<guess> [A-Z] | -? \d+ (?:[.,/]\d+)* ) [ \t\r*_`$).,?]* $
+    """,
+    re.VERBOSE | re.IGNORECASE | re.MULTILINE,
+)
+
 
 class Mention(NamedTuple):
     """A number, and where it is in a text."""
@@ -45,6 +55,13 @@ class Mention(NamedTuple):
 def is_denied(before: str, after: str) -> bool:
     """Whether what stands between these texts is said not to be the answer, or only to be a bound on it."""
     return bool(_DENIED_BEFORE.search(before[-CHARACTERS_AROUND:]) or _DENIED_AFTER.match(after[:CHARACTERS_AROUND]))
+
+
+def guesses_below(text: str, end_of_line: int) -> Iterator[re.Match[str]]:
+    """The lines directly below that hold only a `guess`: a letter or a number, alone or after a word such as "or"."""
+    while line := _GUESS_ON_NEXT_LINE.match(text, end_of_line):
+        yield line
+        end_of_line = line.end()
 
 
 def are_alternatives(text: str, first: Mention, second: Mention) -> bool:

@@ -2,6 +2,8 @@
 
 import re
 
+from rollmill.environments.answers.hedges import guesses_below
+
 MAX_CHARACTERS_SEARCHED = 2000
 
 _DECORATION = re.compile(r"[*_`$]|\\(?:text\w{0,2}|math[a-z]{2})\{|[{}]")
@@ -86,7 +88,9 @@ def _letter_on_first_line(text: str) -> str | None:
 def _unless_hedged(found: re.Match[str]) -> str | None:
     letter = next(group for group in found.groups() if group).upper()
     rest_of_line = found.string[found.end() :].partition("\n")[0]
-    other_guesses = {guess[1] or guess[2] for guess in _SECOND_GUESS.finditer(rest_of_line)} - {letter}
-    if other_guesses or _ANOTHER_OPTION.match(rest_of_line):
+    guesses = {guess[1] or guess[2] for guess in _SECOND_GUESS.finditer(rest_of_line)}
+    lines_below = guesses_below(found.string, found.end() + len(rest_of_line))
+    guesses |= {line["guess"].upper() for line in lines_below if line["guess"].isalpha()}
+    if guesses - {letter} or _ANOTHER_OPTION.match(rest_of_line):
         return None
     return letter

@@ -12,6 +12,7 @@ from rollmill.environments.answers.letters import chosen_letter, only_letter
 from rollmill.environments.answers.numbers import (
     is_bare_number,
     is_hedged,
+    is_miscalculated,
     last_number,
     marked_number,
     number_in_bold,
@@ -92,7 +93,7 @@ class Matcher:
     def _matches_number(self, answer: Answer, expected: str) -> bool:
         wanted = _expected_number(expected)
         given = self._number_in(answer)
-        if given is None or is_hedged(answer.text, given):
+        if given is None or is_hedged(answer.text, given) or is_miscalculated(answer.text, given):
             return False
         if given == wanted:
             return True

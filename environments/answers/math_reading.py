@@ -2,7 +2,7 @@
 
 import re
 
-from rollmill.environments.answers.hedges import is_denied
+from rollmill.environments.answers.hedges import guesses_below, is_denied
 from rollmill.environments.answers.math_notation import as_latex, without_unicode
 from rollmill.environments.answers.math_words import (
     TEXT_COMMAND,
@@ -11,7 +11,7 @@ from rollmill.environments.answers.math_words import (
     formulas_in,
     with_formulas_unwrapped,
 )
-from rollmill.environments.answers.numbers import is_hedged, only_number
+from rollmill.environments.answers.numbers import is_hedged, is_miscalculated, only_number
 
 _ANNOUNCEMENT = re.compile(r"\banswer(?:\b[^.\d]{0,40} (?:is|be):?|:)\Z", re.IGNORECASE)
 _JOINER = re.compile(r"[,( ]*(?:,|and|[.;]? ?or)(?: (?:maybe|perhaps|possibly))?,?", re.IGNORECASE)
@@ -53,7 +53,10 @@ def given_formula(text: str, *, is_marked: bool) -> str | None:
     if is_marked and len(lists) == 1 and _DOUBT.search(" ".join(_words_around(text, lists[0]))):
         return None
     with_numbers = [spans for spans in lists if re.search(r"[\d\\]", text[spans[0].start : spans[-1].end])]
-    spans = _announced(text, lists) or (with_numbers or lists)[-1]
+    announced = _announced(text, lists)
+    if announced and _has_other_guesses_below(text, announced):
+        return None
+    spans = announced or (with_numbers or lists)[-1]
     return _formula(text, spans if is_marked and len(lists) == 1 else _without_working(text, spans))
 
 
@@ -108,6 +111,14 @@ def _announced(text: str, lists: list[list[Span]]) -> list[Span] | None:
     return None
 
 
+def _has_other_guesses_below(text: str, spans: list[Span]) -> bool:
+    formula = text[spans[0].start : spans[-1].end]
+    end_of_line = text.find("\n", spans[-1].end)
+    if end_of_line < 0:
+        return False
+    return any(line["guess"] != formula and not line["guess"].isalpha() for line in guesses_below(text, end_of_line))
+
+
 def _without_working(text: str, spans: list[Span]) -> list[Span]:
     """Only the result of a calculation such as `2 + 3 = 5`. An equation, or a list of values, stays whole."""
     formulas = [text[span.start : span.end] for span in spans]
@@ -132,9 +143,12 @@ def _formula(text: str, spans: list[Span]) -> str | None:
     if is_denied(before, after) or _OPERATION_BEFORE.search(before) or _OPERATION_AFTER.match(after):
         return None
     formula = ", ".join(text[span.start : span.end] for span in spans)
-    number = None if "=" in formula else only_number(formula)
-    if number is not None and is_hedged(as_prose(text), number):
-        return None
+    number = only_number(formula.rpartition("=")[2])
+    if number is not None:
+        prose = as_prose(text)
+        is_assignment = "=" in formula  # `x = 1 or x = 2` is a list of solutions, and no hedge
+        if is_miscalculated(prose, number) or (not is_assignment and is_hedged(prose, number)):
+            return None
     for word in re.split(r"[ .,]+", after.lower()):
         factor = _FACTORS.get(word.removesuffix("s"))
         if factor is None:

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from decimal import Decimal
 
+from rollmill.environments.answers.equations import is_false_equation
 from rollmill.environments.answers.hedges import Mention, are_alternatives, is_denied
 
 MAX_CHARACTERS_SEARCHED = 2000
@@ -42,6 +43,7 @@ _FORMULA_AFTER = re.compile(
 )
 _LAST_OF_A_TUPLE = re.compile(r"[(\[{][^()\[\]{}A-Za-z]*(?:\\infty)?, ?\Z")
 _WORD = re.compile(r"(?<![\\A-Za-z])[^\W\d_]{2,}")
+_LIST_OF_ASSIGNMENTS = re.compile(r"=[^=]*\d\s*(?:[,;]|,? and |\\text\{ ?and ?\})\s*[A-Za-z](?:_\{?\w\}?)?\s*=[^=]*\Z")
 _LIST_WORD = re.compile(r"\b(?:and|to)\b")
 
 _DASHES = dict.fromkeys(map(ord, "\N{MINUS SIGN}\N{EN DASH}\N{HYPHEN}\N{NON-BREAKING HYPHEN}\N{FIGURE DASH}"), "-")
@@ -93,6 +95,8 @@ def is_bare_number(text: str) -> bool:
 
 def marked_number(text: str) -> Decimal | None:
     """The number in a box or on an answer line. Several numbers with no words between them are a formula or a list."""
+    if _LIST_OF_ASSIGNMENTS.search(text[-MAX_CHARACTERS_SEARCHED:]):
+        return None
     result = text.rpartition("=")[2]
     result = re.sub(r"(?<=\d)\s*\\[pb]mod\s*\{?\d+\}?\s*\Z", "", result)
     result = re.sub(r"\A\s*-\s+", "-", result)
@@ -115,19 +119,36 @@ def number_in_bold(text: str) -> Decimal | None:
 
 def is_hedged(text: str, number: Decimal) -> bool:
     """Whether the text's last mention of the number denies it, or offers another number beside it."""
+    plain, mentions, place = _mentions_in(text, number)
+    if place is None:
+        return False
+    if is_denied(plain[: mentions[place].start], plain[mentions[place].end :]):
+        return True
+    neighbours = mentions[max(0, place - 1) : place + 2]
+    return any(are_alternatives(plain, first, second) for first, second in itertools.pairwise(neighbours))
+
+
+def is_miscalculated(text: str, number: Decimal) -> bool:
+    """Whether the text's last mention of the number ends a false equation, as in `13 = 12`."""
+    if "=" not in text:
+        return False
+    plain, mentions, place = _mentions_in(text, number)
+    if place is None:
+        return False
+    result = mentions[place]
+    before = _NUMBER.sub(lambda found: str(_value_of(found)), plain[: result.start])
+    return is_false_equation(before, result.value, plain[result.end :])
+
+
+def _mentions_in(text: str, number: Decimal) -> tuple[str, list[Mention], int | None]:
+    """The text without its typesetting, the numbers in that, and the index of the last that is `number`."""
     plain = _without_typesetting(text[-MAX_CHARACTERS_SEARCHED:])
     mentions = []
     for found in _NUMBER.finditer(plain):
         if (value := _value_of(found)) is not None:
             mentions.append(Mention(value, found.start(), found.end()))
     places = [place for place, mention in enumerate(mentions) if mention.value == number]
-    if not places:
-        return False
-    place = places[-1]
-    if is_denied(plain[: mentions[place].start], plain[mentions[place].end :]):
-        return True
-    neighbours = mentions[max(0, place - 1) : place + 2]
-    return any(are_alternatives(plain, first, second) for first, second in itertools.pairwise(neighbours))
+    return plain, mentions, max(places, default=None)
 
 
 def _without_typesetting(text: str) -> str:

@@ -8,6 +8,7 @@ from rollmill import ConfigError
 from rollmill.environments.answers.extraction import marked_answer
 from rollmill.environments.answers.matching import KINDS, Matcher
 from rollmill.environments.answers.numbers import last_number
+from support.equations import FALSE_EQUATIONS, SOUND_EQUATIONS
 from support.tools import ROOT
 
 
@@ -135,6 +136,22 @@ def test_a_reply_picks_at_most_one_option(reply, letter):
     assert picked == ([letter] if letter else [])
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [
+        *("Answer: A\nB\nC", "Answer:\nA\nB", "**Answer: A**\n\n**B**", "Answer: A.\r\n(B)\r\n", "Answer: A\nor B"),
+        *("The answer is A\nB\nC", "I pick A.\nOr maybe B.", "A) a crow\nB\nC", "Answer: A\nA\nB"),
+    ],
+)
+def test_letters_on_the_lines_below_are_other_guesses(reply):
+    assert not any(Matcher("choice").matches(reply, option) for option in "ABC")
+
+
+@pytest.mark.parametrize("reply", ["Answer: A\nA", "Answer: A\nB is a cat.", "Answer: A\nI hope that helps."])
+def test_other_lines_below_leave_the_pick_alone(reply):
+    assert Matcher("choice").matches(reply, "A")
+
+
 def test_a_position_is_not_taken_for_a_letter():
     with pytest.raises(ValueError, match="from 0 or from 1"):
         Matcher("choice").matches("B", 1)
@@ -154,7 +171,7 @@ def test_a_mistyped_extract_is_refused(setting):
         Matcher("exact", extract=setting)
 
 
-PIECES = [*"0179.,/-e{}()^$* \n\0", r"\frac", r"\boxed{", "Answer:", "<answer>", r"\times 10^", "½", "A"]
+PIECES = [*"0179.,/-=e{}()^$* \n\0", r"\frac", r"\boxed{", "Answer:", "<answer>", r"\times 10^", "½", "A"]
 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=40).map("".join), st.sampled_from(KINDS), st.booleans())
@@ -174,6 +191,14 @@ def test_a_huge_number_is_just_wrong(reply):
         *(r"\boxed{11 \text{ or } 12}", "Answer: 11 or 12", r"\boxed{\text{not } 12}", "Answer: 12 (or maybe 13)"),
         *("It is either 11 or **12**.", "The answer isn't 12.", "Answer: 12 or more", "Answer: x = 11 or x = 12"),
         *("11 cats or 12 cats", "Between 11 and 12", r"\boxed{11 \text{ and } 12}", "12 is wrong"),
+        *("Answer: 12\n13\n14", "Answer: 12\nor 13", "Answer: 11\n12", r"\boxed{x = 11, x = 12}"),
+        *(
+            r"\boxed{x >= 12}",
+            "Answer: length <= 12",
+            "It is > 12",
+            r"\boxed{x=11 \text{ and } x=12}",
+            r"So $x \geq 12$.",
+        ),
     ],
 )
 def test_a_hedged_number_is_no_answer(reply):
@@ -185,10 +210,22 @@ def test_a_hedged_number_is_no_answer(reply):
     [
         *("720 minutes, or 12 hours", "1200 cents, or $12", "24/2 or 12", "0.12, or 12%", "Answer: 12 (not 13)"),
         *("It is not 11 but 12.", "11 or 12? It is 12.", "She needs at least 12.", "No more than 12 fit."),
+        *("Answer: 12\n12", "Answer: 12\n\n1. Add them.", "Answer: x = 3, so y = 12"),
     ],
 )
 def test_a_restated_number_is_no_hedge(reply):
     assert Matcher("numeric").matches(reply, 12)
+
+
+@pytest.mark.parametrize("equation", FALSE_EQUATIONS)
+def test_a_false_equation_is_no_answer(equation):
+    for reply in (rf"\boxed{{{equation}}}", f"Answer: {equation}", f"The answer is {equation}."):
+        assert not Matcher("numeric").matches(reply, 12)
+
+
+@pytest.mark.parametrize("equation", SOUND_EQUATIONS)
+def test_working_may_round_convert_and_run_on(equation):
+    assert Matcher("numeric").matches(rf"\boxed{{{equation}}}", 12)
 
 
 @pytest.mark.parametrize(

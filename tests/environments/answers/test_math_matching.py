@@ -6,10 +6,12 @@ from hypothesis import strategies as st
 
 from rollmill.environments.answers.math_matching import MathMatcher
 from rollmill.environments.answers.math_reading import given_formula
+from support.equations import FALSE_EQUATIONS, SOUND_EQUATIONS
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
 
 EQUAL = {
+    "working": [(equation, "12") for equation in SOUND_EQUATIONS if "hours" not in equation and "mod" not in equation],
     "variables": [("t(t+3)", "t^2+3t"), ("1+2m", "2m+1"), ("2 m", "2m"), ("m+m", "2 m"), ("ba", "ab"), ("cba", "abc")],
     "short words": [("ax - by", "-yb+xa"), (r"\frac12 at^2", "a t^2/2"), ("a-nm", "a - mn"), ("v - at", "v-ta")],
     "units": [
@@ -43,6 +45,7 @@ EQUAL = {
     ],
 }
 UNEQUAL = {
+    "false equations": [(equation, "12") for equation in FALSE_EQUATIONS],
     "variables": [("3", "1+2m"), (r"\pi r^2", r"\pi r^2 h"), ("2s", "2t"), ("2", "2m"), ("12t", "12"), ("2 s", "2 h")],
     "short words": [("2st", "2"), (r"\pi rd", r"\pi"), ("2 at", "2"), (r"12\text{ apples in 3 boxes}", "3")],
     "hedges": [
@@ -85,6 +88,10 @@ def test_a_different_answer_is_refused(kind):
         ("The answer is not 12.", "12", False),
         (r"The answer is not $2\sqrt3$.", r"2\sqrt3", False),
         ("Answer: 12 (or maybe 13)", "12", False),
+        ("Answer: 12\n13\n14", "12", False),
+        ("The answer is 12\n13", "12", False),
+        ("Answer: 12\nor 13", "12", False),
+        ("The answer is 13 = 12.", "12", False),
         ("The answer is 2√3", "2", False),
         ("Thus it is x^2", "2", False),
         ("The answer is 2√3", r"2\sqrt3", True),
@@ -124,7 +131,7 @@ def test_a_reply_that_was_cut_in_its_answer_scores_0():
     assert not matches("Answer: 1", "1", is_cut=True)
 
 
-PIECES = [*"012.,/-a{}()^$* \n√½²\\", r"\frac", r"\text{", " or ", "not ", " million", "answer is ", "sqrt", "ς"]
+PIECES = [*"012.,/-=a{}()^$* \n√½²\\", r"\frac", r"\text{", " or ", "not ", " million", "answer is ", "sqrt", "ς"]
 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=30).map("".join), st.booleans())
