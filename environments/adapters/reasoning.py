@@ -20,6 +20,7 @@ from rollmill.environments.question import answer_in
 from rollmill.environments.sandbox.python_programs import python_sandbox, start_program
 from rollmill.environments.sandbox.spec import SandboxSpec
 from rollmill.environments.values import Observation, Task, options_of
+from rollmill.environments.warm_processes import Process, WarmProcesses
 from rollmill.environments.wiring import Wiring
 
 _SCORER_TIMEOUT_S = 100.0
@@ -120,39 +121,33 @@ class _Scorer:
     def __init__(self, sandbox: SandboxSpec) -> None:
         self._sandbox = sandbox
         self._lock = asyncio.Lock()
-        self._process: asyncio.subprocess.Process | None = None
+        self._processes = WarmProcesses()
 
     async def score(self, generator: _Generator, entry: dict[str, Any], answer: str) -> _Verdict:
         """Raises RollmillError if the process has ended, and TimeoutError if it does not reply."""
         with queueing():
             await self._lock.acquire()
         try:
-            async with running_time.timeout(_SCORER_TIMEOUT_S):
-                return await self._exchange(pickle.dumps((generator.name, generator.settings, entry, answer)))
-        except BaseException:
-            await self.aclose()  # its next reply could be this request's
-            raise
+            async with running_time.timeout(_SCORER_TIMEOUT_S), self._processes.borrowed(self._start) as process:
+                return await _exchange(process, pickle.dumps((generator.name, generator.settings, entry, answer)))
         finally:
             self._lock.release()
 
-    async def _exchange(self, request: bytes) -> _Verdict:
-        if self._process is None:
-            self._process = await start_program(self._sandbox, __package__, "scorer.py")
-        assert self._process.stdin and self._process.stdout
-        self._process.stdin.write(request)
-        line = await self._process.stdout.readline()
-        if not line:
-            raise RollmillError("the scorer's process has ended")
-        score, remark = json.loads(line)  # what comes back is never unpickled
-        return _Verdict(score, remark)
+    async def _start(self) -> Process:
+        return await start_program(self._sandbox, __package__, "scorer.py")
 
     async def aclose(self) -> None:
-        process = self._process
-        self._process = None
-        if process:
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
-            await process.wait()
+        await self._processes.close()
+
+
+async def _exchange(process: Process, request: bytes) -> _Verdict:
+    assert process.stdin and process.stdout
+    process.stdin.write(request)
+    line = await process.stdout.readline()
+    if not line:
+        raise RollmillError("the scorer's process has ended")
+    score, remark = json.loads(line)  # what comes back is never unpickled
+    return _Verdict(score, remark)
 
 
 class ReasoningGymEnvironment(BlockingForm):

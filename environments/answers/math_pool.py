@@ -1,7 +1,6 @@
 """The sandboxed processes that run math-verify. All of this is on rollmill's background event loop."""
 
 import asyncio
-import contextlib
 import json
 import signal
 from collections import deque
@@ -11,13 +10,12 @@ from rollmill.core.execution import running_time
 from rollmill.environments.sandbox.python_programs import start_program
 from rollmill.environments.sandbox.results import exit_code_of
 from rollmill.environments.sandbox.spec import SandboxSpec
+from rollmill.environments.warm_processes import Process, WarmProcesses
 
 MAX_PROCESSES = 4
 SLOW_COMPARISON_S = 0.5  # when every process has been busy for this long, those who wait get another
 MAX_IDLE_S = 60.0
 MAX_REPLY_WAIT_S = 600.0  # only against a hang: the program limits its own CPU time
-
-_Process = asyncio.subprocess.Process
 
 
 class MathPool:
@@ -25,7 +23,7 @@ class MathPool:
 
     def __init__(self, sandbox: SandboxSpec) -> None:
         self._sandbox = sandbox
-        self._idle: list[_Process] = []
+        self._processes = WarmProcesses()
         self._busy: dict[object, float] = {}
         """For each comparison in progress, the time from which it counts as slow."""
         self._waiting: deque[asyncio.Future[None]] = deque()
@@ -36,16 +34,10 @@ class MathPool:
         turn = asyncio.get_running_loop().create_future()
         self._waiting.append(turn)
         self._admit()
-        process = None
         try:
             await turn
-            process = self._take_idle() or await self._start(turn)
-            verdict = await _exchange(process, [expected, answer, max_cpu_s])
-        except BaseException:
-            _kill(process)  # its next reply could be this request's
-            raise
-        else:
-            self._idle.append(process)
+            async with self._processes.borrowed(lambda: self._start(turn)) as process:
+                verdict = await _exchange(process, [expected, answer, max_cpu_s])
         finally:
             self._busy.pop(turn, None)
             self._admit()
@@ -53,14 +45,7 @@ class MathPool:
             raise ValueError(f"math-verify cannot read the expected answer {expected!r:.80}")
         return verdict
 
-    def _take_idle(self) -> _Process | None:
-        while self._idle:
-            process = self._idle.pop()
-            if process.returncode is None:
-                return process
-        return None
-
-    async def _start(self, turn: object) -> _Process:
+    async def _start(self, turn: object) -> Process:
         self._busy[turn] += 10 * SLOW_COMPARISON_S  # importing SymPy is not a slow answer
         self._admit()
         return await start_program(self._sandbox, __package__, "math_program.py")
@@ -80,14 +65,10 @@ class MathPool:
                 self._busy[turn] = loop.time() + SLOW_COMPARISON_S
                 turn.set_result(None)
         if not self._busy:
-            self._timer = loop.call_later(MAX_IDLE_S, self._close_idle)
-
-    def _close_idle(self) -> None:
-        while self._idle:
-            _kill(self._idle.pop())
+            self._timer = loop.call_later(MAX_IDLE_S, self._processes.kill_idle)
 
 
-async def _exchange(process: _Process, request: list[object]) -> bool | None:
+async def _exchange(process: Process, request: list[object]) -> bool | None:
     assert process.stdin and process.stdout
     process.stdin.write(json.dumps(request).encode() + b"\n")
     async with running_time.timeout(MAX_REPLY_WAIT_S):
@@ -101,9 +82,3 @@ async def _exchange(process: _Process, request: list[object]) -> bool | None:
     if exit_code == 128 + signal.SIGVTALRM:  # the expected answer did
         return None
     raise RollmillError(f"the process of math-verify ended with the exit code {exit_code}")
-
-
-def _kill(process: _Process | None) -> None:
-    if process and process.returncode is None:
-        with contextlib.suppress(ProcessLookupError):
-            process.kill()

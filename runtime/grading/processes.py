@@ -1,10 +1,8 @@
 """`options: {process: true}`: a user's grader in processes of its own, which can be killed."""
 
 import asyncio
-import contextlib
 import os
 import pickle
-import signal
 import struct
 import sys
 
@@ -13,6 +11,7 @@ import cloudpickle
 from rollmill.core.errors import RollmillError
 from rollmill.core.execution.run_context import queueing
 from rollmill.core.loading.spec import ComponentSpec
+from rollmill.environments.warm_processes import Process, WarmProcesses
 from rollmill.runtime.rollouts import Rollout
 
 MAX_PROCESSES = 4
@@ -20,7 +19,6 @@ LENGTH = struct.Struct("<Q")
 """Each message on a pipe is its length, and then that many bytes of pickle."""
 
 _PROGRAM = "rollmill.runtime.grading.process_program"
-_Process = asyncio.subprocess.Process
 
 
 class GraderProcesses:
@@ -29,60 +27,47 @@ class GraderProcesses:
     def __init__(self, spec: ComponentSpec, name: str) -> None:
         self._spec = spec
         self._name = name
-        self._idle: list[_Process] = []
+        self._processes = WarmProcesses()
         self._room = asyncio.Semaphore(min(MAX_PROCESSES, os.cpu_count() or 1))
 
     async def score(self, episode: Rollout, seed: int) -> float:
         """Raises what the grader does, or RollmillError if its process ends. A cancellation kills the process."""
         with queueing():
             await self._room.acquire()
-        process = None
         try:
-            process = self._take_idle()
-            if process is None:
-                process = await _start()
-                _send(process, sys.path)
-                _send(process, (self._spec, self._name))
-            _send(process, (episode, seed))
-            outcome = await _receive(process)
-            self._idle.append(process)
-        except BaseException:
-            _kill(process)
-            raise
+            async with self._processes.borrowed(self._start) as process:
+                _send(process, _framed((episode, seed)))
+                outcome = await _receive(process)
         finally:
             self._room.release()
         if isinstance(outcome, BaseException):
             raise outcome
         return outcome
 
-    def _take_idle(self) -> _Process | None:
-        while self._idle:
-            process = self._idle.pop()
-            if process.returncode is None:
-                return process
-        return None
+    async def _start(self) -> Process:
+        introduction = _framed(sys.path) + _framed((self._spec, self._name))
+        pipe = asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(
+            sys.executable, "-P", "-m", _PROGRAM, stdin=pipe, stdout=pipe, start_new_session=True
+        )
+        _send(process, introduction)
+        return process
 
     async def close(self) -> None:
-        while self._idle:
-            process = self._idle.pop()
-            _kill(process)
-            await process.wait()
+        await self._processes.close()
 
 
-async def _start() -> _Process:
-    pipe = asyncio.subprocess.PIPE
-    return await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-m", _PROGRAM, stdin=pipe, stdout=pipe, start_new_session=True
-    )
+def _framed(message: object) -> bytes:
+    pickled: bytes = cloudpickle.dumps(message)
+    return LENGTH.pack(len(pickled)) + pickled
 
 
-def _send(process: _Process, message: object) -> None:
+def _send(process: Process, messages: bytes) -> None:
     assert process.stdin
-    pickled = cloudpickle.dumps(message)
-    process.stdin.write(LENGTH.pack(len(pickled)) + pickled)
+    process.stdin.write(messages)
 
 
-async def _receive(process: _Process) -> float | BaseException:
+async def _receive(process: Process) -> float | BaseException:
     assert process.stdout
     try:
         (length,) = LENGTH.unpack(await process.stdout.readexactly(LENGTH.size))
@@ -90,10 +75,3 @@ async def _receive(process: _Process) -> float | BaseException:
     except asyncio.IncompleteReadError:
         raise RollmillError(f"the grader's process ended with the exit code {await process.wait()}") from None
     return outcome
-
-
-def _kill(process: _Process | None) -> None:
-    """With whatever it started."""
-    if process and process.returncode is None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
