@@ -134,6 +134,8 @@ def _spellings(expected: str | float) -> list[str]:
     if isinstance(expected, float) and expected.is_integer():
         # pandas writes a column of whole numbers as floats if it has a gap.
         return [str(expected), str(int(expected))]
+    if isinstance(expected, float) and "e" in str(expected):  # Python prints 0.00001 as 1e-05
+        return [str(expected), format(Decimal(str(expected)), "f")]
     return [str(expected)]
 
 

@@ -38,7 +38,7 @@ def read_table(file: TextFile, separators: str, mapped_columns: Iterable[str]) -
         if known.isdisjoint(columns.names) and _looks_like_a_task(header_cells):
             log.warning("header_looks_like_a_task", file=str(file.source), line=header.line, advice=NO_HEADER_ADVICE)
         for line, cells in records:
-            if columns.is_header(cells):  # again, where two files were joined
+            if _repeats_header(cells, header_cells):  # where two files were joined
                 continue
             if problem := columns.mismatch(cells):
                 raise file.error(line, problem)
@@ -71,6 +71,12 @@ def read_headerless_table(file: TextFile, separators: str, mapped_columns: Itera
 def name_at(position: int) -> str:
     """The name of a column in a table with no header. Positions count from 1."""
     return f"column_{position}"
+
+
+def _repeats_header(cells: list[str], header_cells: list[str]) -> bool:
+    if cells[0].strip().casefold() != header_cells[0].strip().casefold():  # a cheap test, which clears nearly every row
+        return False
+    return list(map(plain_name, cells)) == list(map(plain_name, header_cells))
 
 
 def _looks_like_a_task(header_cells: list[str]) -> bool:
@@ -148,11 +154,6 @@ class _Columns:
     names: list[str]
     known: set[str]
     separator: str
-
-    def is_header(self, cells: list[str]) -> bool:
-        if cells[0].strip().casefold() != self.names[0]:
-            return False
-        return list(map(plain_name, cells)) == self.names
 
     def mismatch(self, cells: list[str]) -> str | None:
         """Why the cells do not fit the header, if they do not."""

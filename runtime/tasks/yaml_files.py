@@ -1,7 +1,6 @@
 """Tasks from YAML files."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +14,6 @@ from rollmill.runtime.tasks.text_file import Rows, TextFile
 from rollmill.runtime.tasks.yaml_sizes import MeasuredStream, row_starts
 
 _FIELDS_KEPT_AS_TYPED = ("id", "prompt", "answer")
-_NUMBER_THAT_PRINTS_AS_TYPED = re.compile(r"-?\d+(\.(0|\d*[1-9]))?")
 
 
 def read_yaml(file: TextFile, columns: dict[str, str]) -> Rows:
@@ -50,8 +48,15 @@ def _keep_numbers_as_typed(row: yaml.Node, names: set[str]) -> None:
         items = value.value if isinstance(value, yaml.SequenceNode) else [value]
         for item in items:
             is_number = item.tag.endswith((":int", ":float"))
-            if is_number and not _NUMBER_THAT_PRINTS_AS_TYPED.fullmatch(item.value):
+            if is_number and not _prints_as_typed(item.value):
                 item.tag = "tag:yaml.org,2002:str"
+
+
+def _prints_as_typed(number: str) -> bool:
+    try:
+        return str(float(number) if "." in number else int(number)) == number
+    except ValueError:  # 1e3, or .inf
+        return False
 
 
 def _members(node: yaml.Node) -> Iterator[tuple[str, yaml.Node]]:

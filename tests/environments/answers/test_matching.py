@@ -157,6 +157,11 @@ def test_a_position_is_not_taken_for_a_letter():
         Matcher("choice").matches("B", 1)
 
 
+def test_a_small_float_is_expected_without_an_exponent_too():
+    assert Matcher("exact").matches("0.00001", 0.00001)
+    assert Matcher("exact").matches("1e-05", 0.00001)
+
+
 def test_extract_is_off_for_exact_unless_it_is_set():
     assert not Matcher("exact").matches("Answer: Lyon.", "Lyon")
     assert Matcher("exact", extract="auto").matches("Answer: Lyon.", "Lyon")

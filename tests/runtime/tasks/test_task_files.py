@@ -71,6 +71,17 @@ def test_a_file_as_it_is_really_saved_reads_as_a_clean_one(tmp_path, name, conte
     assert read(tmp_path / name, content) == ROWS
 
 
+def test_a_repeated_header_whose_first_name_has_a_space_is_no_task(tmp_path):
+    rows = read(tmp_path / "a.csv", "Task Name,Prompt\na,b\n" * 2)
+    assert rows == [{"task_name": "a", "prompt": "b"}] * 2
+
+
+@pytest.mark.parametrize("answer", ["0.00001", "3.14159265358979323846", "12345678901234567890.0", "-0", "2.5", "7"])
+def test_a_number_in_yaml_is_expected_as_it_was_typed(tmp_path, answer):
+    (row,) = read(tmp_path / "a.yaml", f"- answer: {answer}")
+    assert str(row["answer"]) == answer
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
