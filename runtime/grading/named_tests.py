@@ -1,13 +1,10 @@
 """The `tests` grader: the agent's diff, in a new workspace with the hidden tests."""
 
-import asyncio
 import contextlib
-import hashlib
 import json
 import posixpath
 import shlex
-from collections import OrderedDict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from rollmill.core.errors import ConfigError
@@ -26,22 +23,21 @@ from rollmill.runtime.grading.first_failures import FirstFailures
 from rollmill.runtime.grading.grader import BuiltInGrader, GradingFailed, NothingToGradeBy
 from rollmill.runtime.grading.hidden_suite import XFAILED, HiddenSuite, SuiteFault, SuiteReport
 from rollmill.runtime.grading.protected_paths import SHARED_SETTINGS, ProtectedPaths, pytests_part
+from rollmill.runtime.grading.task_trials import TaskTrials
 from rollmill.runtime.rollouts import Rollout
 
 FAILURES = "tests.json"
 """The artifact that lists the named tests which did not pass."""
 LEFT_OUT = "tests-left-out.txt"
-MAX_TASKS_REMEMBERED = 4096
 _ANY_PYTHON = '"$(command -v python || echo python3)"'
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class _Control:
     """What the suite does without the agent's work."""
 
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
-    report: SuiteReport | None = None
-    is_of_solution: bool = False
+    report: SuiteReport
+    is_of_solution: bool
     """Whether the task's own solution was applied, or else nothing."""
 
 
@@ -61,7 +57,7 @@ class NamedTests(BuiltInGrader):
         self._timeout = timeout
         self._python = python or _ANY_PYTHON
         self._arguments = [str(argument) for argument in arguments or ()]
-        self._controls: OrderedDict[bytes, _Control] = OrderedDict()
+        self._controls: TaskTrials[_Control] = TaskTrials()
         self._first_failures = FirstFailures()
 
     def check_compatible(self, environment: Any) -> None:
@@ -107,16 +103,13 @@ class NamedTests(BuiltInGrader):
 
     async def _control(self, recipe: Recipe, task: Task) -> _Control:
         """Each actor runs it once for a task, when an episode first fails."""
-        key = hashlib.sha256(json.dumps([task, recipe.commit]).encode()).digest()
-        control = self._controls.setdefault(key, _Control())
-        if len(self._controls) > MAX_TASKS_REMEMBERED:
-            self._controls.popitem(last=False)
-        async with control.turn:
-            if control.report is None:
-                diff = await self._diff_of_solution(recipe, task)
-                control.is_of_solution = diff is not None
-                control.report = await self._test(recipe, HiddenSuite(task), diff or b"")
-        return control
+
+        async def run() -> _Control:
+            diff = await self._diff_of_solution(recipe, task)
+            report = await self._test(recipe, HiddenSuite(task), diff or b"")
+            return _Control(report, is_of_solution=diff is not None)
+
+        return await self._controls.result_for([task, recipe.commit], run)
 
     async def _diff_of_solution(self, recipe: Recipe, task: Task) -> bytes | None:
         """None if the task has none that runs."""
@@ -169,7 +162,6 @@ async def _content(workspace: TaskWorkspace, path: str) -> bytes | None:
 def _require_fair(report: SuiteReport, control: _Control, suite: HiddenSuite) -> None:
     """Raise SuiteFault unless the failures can be laid to the agent's work."""
     without_agent = control.report
-    assert without_agent
     if control.is_of_solution:
         if without_agent.failures:
             raise SuiteFault(f"the tests refuse the task's own solution: {_first_failure(without_agent)}")
@@ -189,7 +181,6 @@ def _require_fair(report: SuiteReport, control: _Control, suite: HiddenSuite) ->
 
 def _marked_by_the_agent(report: SuiteReport, control: _Control) -> dict[str, str]:
     """The expected failures that are not expected without the agent's work. Raises SuiteFault if that is unknown."""
-    assert control.report
     new = sorted(report.xfailed - control.report.xfailed)
     if new and not control.report.is_all_collected:
         raise SuiteFault(f'"{new[0]}" failed under an xfail mark, and only a solution could show whose mark that is')

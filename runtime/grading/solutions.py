@@ -1,10 +1,6 @@
 """Tries a checker on its task's own `solution`. A checker that refuses that says nothing by refusing the agent."""
 
-import asyncio
-import hashlib
-import json
-from collections import OrderedDict
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from rollmill.core.logging import log
 from rollmill.environments.answers.code_blocks import code_in
@@ -15,23 +11,14 @@ from rollmill.environments.shell.environment import AsyncCLIEnvironment
 from rollmill.environments.terminal.environment import AsyncTerminalEnvironment
 from rollmill.environments.terminal.workspace import opened
 from rollmill.runtime.grading.checker import Checker, Work
-
-MAX_TASKS_REMEMBERED = 4096
-
-
-@dataclass(slots=True)
-class _Trial:
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    is_done: bool = False
-    refusal: str | None = None
-    """What the checker said, if it refused the solution."""
+from rollmill.runtime.grading.task_trials import TaskTrials
 
 
 class SolutionTrials:
     """One `command` grader's trials in one actor. A task is tried once, when an episode first fails its check."""
 
     def __init__(self) -> None:
-        self._trials: OrderedDict[bytes, _Trial] = OrderedDict()
+        self._refusals: TaskTrials[str | None] = TaskTrials()
         self._has_warned = False
 
     async def require_accepted(self, checker: Checker, environment: object) -> None:
@@ -39,22 +26,16 @@ class SolutionTrials:
         solution = checker.task.get("solution")
         if not isinstance(solution, str) or not solution.strip():
             return
-        trial = self._trial_of(checker)
-        async with trial.lock:
-            if not trial.is_done:
-                result = await self._check(solution, checker, environment)
-                if result and not checker.has_passed(result):
-                    trial.refusal = "it timed out" if result.exit_code is None else result.last_output()
-                trial.is_done = True
-        if trial.refusal:
-            raise RuntimeError(f"the checker refuses the task's own solution: {trial.refusal}")
+        refusal = await self._refusals.result_for(checker.task, lambda: self._refusal_of(solution, checker, environment))
+        if refusal:
+            raise RuntimeError(f"the checker refuses the task's own solution: {refusal}")
 
-    def _trial_of(self, checker: Checker) -> _Trial:
-        key = hashlib.sha256(json.dumps(checker.task).encode()).digest()
-        trial = self._trials.setdefault(key, _Trial())
-        if len(self._trials) > MAX_TASKS_REMEMBERED:
-            self._trials.popitem(last=False)
-        return trial
+    async def _refusal_of(self, solution: str, checker: Checker, environment: object) -> str | None:
+        """What the checker said, if it refused the solution."""
+        result = await self._check(solution, checker, environment)
+        if result is None or checker.has_passed(result):
+            return None
+        return "it timed out" if result.exit_code is None else result.last_output()
 
     async def _check(self, solution: str, checker: Checker, environment: object) -> ExecResult | None:
         """None if the solution cannot be tried."""
