@@ -152,9 +152,8 @@ class AsyncTextArenaEnvironment(AsyncEnvironment):
         hidden_types = self._hidden_types
         if state.current_player_id == player:
             _, messages = self._unwrapped.get_observation()
-            if (
-                self._was_move_refused()
-            ):  # the reason is the player's own, and without it there would be nothing to show
+            # The reason for a refusal is the player's own, and without it there would be nothing to show.
+            if self._was_move_refused():
                 hidden_types = hidden_types - {"GAME_ADMIN"}
         else:  # TextArena hands out only the messages of the player whose turn it is
             messages = state.observations[player]

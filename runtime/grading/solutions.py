@@ -26,7 +26,9 @@ class SolutionTrials:
         solution = checker.task.get("solution")
         if not isinstance(solution, str) or not solution.strip():
             return
-        refusal = await self._refusals.result_for(checker.task, lambda: self._refusal_of(solution, checker, environment))
+        refusal = await self._refusals.result_for(
+            checker.task, lambda: self._refusal_of(solution, checker, environment)
+        )
         if refusal:
             raise RuntimeError(f"the checker refuses the task's own solution: {refusal}")
 

@@ -83,7 +83,7 @@ def _text_reader_for(source: Source, extension: str, settings: TaskSource) -> Ro
         case ".jsonl" | ".ndjson":
             return read_json_lines(TextFile(source, settings.encoding))
     with open_bytes(source):  # a missing file is the likelier mistake
-        advice = "save it as CSV" if extension in (".xlsx", ".xls", ".ods") else "give it the right ending"
+        advice = "save it as CSV" if extension in (".xlsx", ".xls", ".ods") else "give it the right extension"
         raise ConfigError(f"{source}: a task file must end in .jsonl, .json, .csv, .tsv, .yaml or .parquet; {advice}")
 
 

@@ -152,8 +152,8 @@ def test_a_file_in_mmlus_layout(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "keys", "message"),
     [
-        ("a.csv", QUIZ * 2, {"columns": {"prompt": 1}}, "needs tasks.header: false"),
-        ("a.csv", QUIZ * 2, {"template": "{{ column_1 }}"}, "set tasks.header: false"),
+        ("a.csv", QUIZ + QUIZ.replace(",B", ",C"), {"columns": {"prompt": 1}}, "needs tasks.header: false"),
+        ("a.csv", QUIZ + QUIZ.replace(",B", ",C"), {"template": "{{ column_1 }}"}, "set tasks.header: false"),
         ("a.csv", "x,1,1\ny,2,3\n", {}, "set tasks.header: false"),
         ("a.csv", QUIZ, {"header": False, "columns": {"prompt": 0}}, "a position from 1, not 0"),
         ("a.csv", QUIZ, {"header": False, "columns": {"prompt": 7}}, 'no column "column_7"'),
