@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 
 import pytest
@@ -41,7 +42,7 @@ def task(tmp_path):
 @pytest.fixture
 def with_our_python(bubblewrap):
     """The machine's own tools, and this Python."""
-    mounts = python_sandbox("bubblewrap", pytest.__file__).mounts
+    mounts = python_sandbox("bubblewrap", os.path.realpath(pytest.__file__)).mounts
     return {"environment": {"type": "terminal", "mounts": list(mounts)}, "policy": Commands}
 
 
