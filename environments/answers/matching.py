@@ -12,6 +12,7 @@ from rollmill.environments.answers.letters import chosen_letter, only_letter
 from rollmill.environments.answers.numbers import (
     is_bare_number,
     is_hedged,
+    is_miscalculated,
     last_number,
     marked_number,
     number_in_bold,
@@ -92,7 +93,7 @@ class Matcher:
     def _matches_number(self, answer: Answer, expected: str) -> bool:
         wanted = _expected_number(expected)
         given = self._number_in(answer)
-        if given is None or is_hedged(answer.text, given):
+        if given is None or is_hedged(answer.text, given) or is_miscalculated(answer.text, given):
             return False
         if given == wanted:
             return True
@@ -133,6 +134,8 @@ def _spellings(expected: str | float) -> list[str]:
     if isinstance(expected, float) and expected.is_integer():
         # pandas writes a column of whole numbers as floats if it has a gap.
         return [str(expected), str(int(expected))]
+    if isinstance(expected, float) and "e" in str(expected):  # Python prints 0.00001 as 1e-05
+        return [str(expected), format(Decimal(str(expected)), "f")]
     return [str(expected)]
 
 
