@@ -3,6 +3,8 @@
 Users' pickles name this module and these fields, so the classes must stay here.
 """
 
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -76,8 +78,13 @@ class Rollout:
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         """A pickle from an earlier release lacks the fields that were added since."""
         _, values = state
-        added_since: dict[str, Any] = {"answer": None, "helper_calls": [], "artifacts": {}, "source": None}
-        added_since["policy_outputs"] = {}
+        added_since: dict[str, Any] = {
+            "answer": None,
+            "helper_calls": [],
+            "artifacts": {},
+            "source": None,
+            "policy_outputs": {},
+        }
         for name, value in (added_since | values).items():
             setattr(self, name, value)
 
@@ -150,3 +157,12 @@ class Group:
     def source(self) -> str | None:
         """Its part of a mixture."""
         return self.episodes[0].source
+
+
+def advantages_of(rewards: Sequence[float | None]) -> list[float | None]:
+    """Each of a group's total rewards minus the mean of the graded ones. None for an episode that is ungraded."""
+    graded = [reward for reward in rewards if reward is not None]
+    if len(set(graded)) < 2:  # the mean of equal rewards can be off by a rounding error, which is no advantage
+        return [None if reward is None else 0.0 for reward in rewards]
+    mean = statistics.fmean(graded)
+    return [None if reward is None else reward - mean for reward in rewards]

@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import logging
 import math
-import statistics
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -22,7 +21,7 @@ from rollmill.runtime.driver.backlog import Backlog
 from rollmill.runtime.driver.parts import Backlogs, Parts, first_of
 from rollmill.runtime.driver.recorder import Recorder
 from rollmill.runtime.messages import EVALUATION_ROUND, Failure, Job, Report
-from rollmill.runtime.rollouts import Group, Rollout
+from rollmill.runtime.rollouts import Group, Rollout, advantages_of
 from rollmill.runtime.tasks.rows import Tasks
 
 MAX_STRETCH = 8
@@ -269,10 +268,7 @@ def _groups_of(tasks: Tasks, group_size: int, round: int, policy: str | None) ->
 
 def _group_of(episodes: list[Rollout]) -> Group:
     episodes = sorted(episodes, key=lambda episode: episode.sample)
-    rewards = [episode.total_reward for episode in episodes]
-    graded_rewards = [reward for reward in rewards if reward is not None]
-    mean = statistics.fmean(graded_rewards) if graded_rewards else 0.0
-    advantages = [None if reward is None else reward - mean for reward in rewards]
+    advantages = advantages_of([episode.total_reward for episode in episodes])
     first = episodes[0]
     return Group(first.task, first.round, first.task_index, episodes, advantages)
 

@@ -20,10 +20,15 @@ from rollmill.runtime.plan import KEY_COLUMNS
 _COLUMNS = [*KEY_COLUMNS, "task_id", "total_reward", "flags"]
 
 _GROUP = "PARTITION BY round, task_index"
-_ADVANTAGE = f"total_reward - avg(total_reward) OVER ({_GROUP})"
 _IS_BEST = f"row_number() OVER ({_GROUP} ORDER BY total_reward DESC, sample) = 1"
 _IS_WORST = f"row_number() OVER ({_GROUP} ORDER BY total_reward, sample) = 1"
 _HAS_SPREAD = f"min(total_reward) OVER ({_GROUP}) < max(total_reward) OVER ({_GROUP})"
+# As in `advantages_of`, equal rewards give exactly 0, though their mean can be off by a rounding error.
+_ADVANTAGE = f"""
+    CASE
+        WHEN {_HAS_SPREAD} THEN total_reward - avg(total_reward) OVER ({_GROUP})
+        WHEN total_reward IS NOT NULL THEN 0
+    END"""
 _RANK_IN_TASK = """
     row_number() OVER (PARTITION BY task_id ORDER BY total_reward DESC NULLS LAST, round, task_index, sample)"""
 

@@ -8,6 +8,7 @@ from rollmill.runtime.analysis.browsing.index import Index
 from rollmill.runtime.analysis.browsing.listing import listed_rows
 from rollmill.runtime.analysis.browsing.previews import previews
 from rollmill.runtime.analysis.browsing.query import ROWS_PER_PAGE, NotFound, Query, order_clause, page_clause
+from rollmill.runtime.rollouts import advantages_of
 
 MAX_REWARDS_LISTED = 32
 
@@ -62,19 +63,17 @@ def group(index: Index, round: int, task_index: int) -> dict[str, Any]:
     if not samples and not failed:
         raise NotFound(f"the run has no group {round}/{task_index}")
 
-    rewards = [sample["total_reward"] for sample in samples if sample["total_reward"] is not None]
-    mean = fmean(rewards) if rewards else None
-    for sample in samples:
-        is_graded = mean is not None and sample["total_reward"] is not None
-        # With equal rewards the mean may be off by a rounding error, which must not look like an advantage.
-        sample["advantage"] = (sample["total_reward"] - mean if len(set(rewards)) > 1 else 0.0) if is_graded else None
+    rewards = [sample["total_reward"] for sample in samples]
+    graded = [reward for reward in rewards if reward is not None]
+    for sample, advantage in zip(samples, advantages_of(rewards), strict=True):
+        sample["advantage"] = advantage
 
     manifest = index.run.manifest
     planned = range(0 if manifest.is_collected else manifest.plan.group_size)
     known = {sample["sample"] for sample in samples + failed}
     return {
         "task_id": (samples or failed)[0]["task_id"],
-        "mean_reward": mean,
+        "mean_reward": fmean(graded) if graded else None,
         "samples": samples,
         "failed": failed,
         "missing": [sample for sample in planned if sample not in known],

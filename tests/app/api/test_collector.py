@@ -107,6 +107,12 @@ async def test_stale_groups_are_played_again_and_a_new_actor_gets_the_new_policy
             await collector.set_policy("rondom")
 
 
+async def test_equal_rewards_have_no_advantage_however_their_mean_rounds():
+    config = LOTTERY | {"tasks": 1, "group_size": 3, "graders": [lambda episode, task: 0.1]}
+    async with rollmill.Collector(config) as collector:
+        assert [group.advantages async for group in collector.stream()] == [[0, 0, 0]]
+
+
 async def test_failed_and_flat_groups_are_dropped_and_an_ungraded_episode_has_no_advantage(tmp_path):
     rows = [{"scores": [4, None, 0]}, {"scores": [1, 1, None]}, {"broken": "now"}]
     config = LOTTERY | {"tasks": write_tasks(tmp_path, rows), "group_size": 3}

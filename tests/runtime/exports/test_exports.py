@@ -15,9 +15,11 @@ from rollmill import Action, Observation
 from rollmill.environments.values import Description
 from rollmill.policies.llm.scripted_chat import transcript_for_actions
 from rollmill.policies.llm.settings import PlaySettings
+from rollmill.runtime.analysis.database import scratch_database
 from rollmill.runtime.dataset.reader import StoredRun
 from rollmill.runtime.dataset.spaces import space_of, spec_of_space
 from rollmill.runtime.exports.export import export
+from rollmill.runtime.exports.selection import Selection
 from support.mock_model import completion, tool_calls
 from support.tools import CARTPOLE, ROOT, cli, content, world, write_tasks
 from support.worlds import Kaleidoscope
@@ -123,6 +125,14 @@ def test_neither_episode_of_a_dropped_pair_is_counted_as_exported(collect, tmp_p
     done, rows = rows_of(summary.output, "dpo", tmp_path / "a.jsonl")
     assert done.left_out == {"same_conversation": 40 - 2 * len(rows)}
     assert done.stop_reasons == {"done": 2 * len(rows)}
+
+
+def test_equal_rewards_are_exported_with_no_advantage_however_their_mean_rounds(collect):
+    grader = {"type": lambda episode, task: 0.1, "name": "g"}
+    summary, _ = collect(world("Lottery"), "random", tasks=1, group_size=3, graders=[grader])
+    with scratch_database() as database:
+        choices = Selection(StoredRun(summary.output), database, None, []).choose(None, advantages=True, pairs=False)
+        assert [advantage for choice in choices for advantage in choice.advantages] == [0, 0, 0]
 
 
 def test_tokens_split_where_the_prefix_breaks_and_doubtful_episodes_stay_out(collect, mock_models, tmp_path):
