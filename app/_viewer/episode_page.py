@@ -10,6 +10,7 @@ from rollmill.runtime.analysis.browsing.grading import expected_answer, graders_
 from rollmill.runtime.analysis.browsing.query import NotFound
 from rollmill.runtime.analysis.browsing.search import Phrase
 from rollmill.runtime.analysis.browsing.texts import as_text, holds_text, texts_in_message, texts_in_value
+from rollmill.runtime.dataset.episode_buffer import reward_without_steps
 from rollmill.runtime.dataset.reader import StoredRun
 from rollmill.runtime.grading.answers import final_answer
 from rollmill.runtime.rollouts import Rollout
@@ -49,7 +50,7 @@ def episode_page(run: StoredRun, episode: Rollout, page: int, call: int | None =
         "task": as_text(episode.task, indent=2) if episode.task else None,
         "tools": as_text(episode.tools, indent=2) if episode.tools else None,
         **_question_and_answers(run, episode, graders),
-        "env_reward": reward_text(float(sum(episode.rewards))),
+        "env_reward": reward_text(sum(episode.rewards) + reward_without_steps(episode)),
         "scores": as_text(episode.scores) if episode.scores else None,
         "grades": grades(episode, graders),
         "helper_calls": [{**helper_call, "seed": str(helper_call["seed"])} for helper_call in episode.helper_calls],

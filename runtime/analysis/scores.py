@@ -78,7 +78,9 @@ def why_ungraded(row: dict[str, Any]) -> str:
     for name, value in json.loads(row["scores"] or "{}").items():
         if isinstance(value, str):
             return f"{name.removesuffix(_REASON)}: {value}"
+    last_info = json.loads((row["infos"] or [None])[-1] or "{}")
+    if isinstance(last_info.get("ungraded"), str):
+        return f"the environment: {last_info['ungraded']}"
     if Flag.REWARD_NOT_FINITE in (row["flags"] or ()):
-        last_info = json.loads((row["infos"] or [None])[-1] or "{}")
-        return f"the environment: {last_info.get('ungraded', 'a reward was not finite')}"
+        return "the environment: a reward was not finite"
     return f"it ended by {row['stop_reason']}"

@@ -24,6 +24,16 @@ from rollmill.runtime.episode_ids import EpisodeIds
 from rollmill.runtime.messages import Job
 from rollmill.runtime.rollouts import Rollout
 
+REWARD_WITHOUT_STEPS = "reward_without_steps"
+"""In the only `info` of an episode that the environment scored although it took no step, as a Harbor task can be."""
+
+
+def reward_without_steps(episode: Rollout) -> float:
+    """What the environment gave the episode that is not in its `rewards`."""
+    if episode.steps or not episode.infos:
+        return 0.0
+    return float(episode.infos[0].get(REWARD_WITHOUT_STEPS, 0.0))
+
 
 def encode_info(codecs: Codecs, metadata: dict[str, Any], flags: set[str]) -> Any:
     """Raises Unstorable."""
@@ -70,7 +80,7 @@ class EpisodeBuffer:
     artifacts: dict[str, bytes] = field(default_factory=dict)
     scores: dict[str, float | str | None] = field(default_factory=dict)
     grader_reward: float | None = 0.0
-    """The graders' weighted scores. None if the episode is ungraded."""
+    """The graders' weighted scores, and any reward that has no step to go to. None if the episode is ungraded."""
     grader_error: str | None = None
     """What a grader raised, unless it only had nothing to grade by. It is not stored."""
     policy_version: int = 0
@@ -140,8 +150,11 @@ class EpisodeBuffer:
         self.add_to_last_info(score.metadata)
         if self.rewards:
             self.rewards[-1] += score.reward
-        elif self.grader_reward is not None:
-            self.grader_reward = score.reward if math.isfinite(score.reward) else None
+        elif self.grader_reward is None or not math.isfinite(score.reward):
+            self.grader_reward = None
+        elif score.reward:
+            self.grader_reward = score.reward
+            self.add_to_last_info({REWARD_WITHOUT_STEPS: score.reward})  # for a rescore, which makes a new total
 
     def add_artifacts(self, artifacts: object) -> None:
         """Raises Unstorable."""
@@ -244,7 +257,7 @@ class EpisodeBuffer:
             artifacts=dict(episode.artifacts),
             outputs={name: list(values) for name, values in episode.policy_outputs.items()},
             description=episode.description,
-            grader_reward=None if has_timed_out or never_reached_graders else 0.0,
+            grader_reward=None if has_timed_out or never_reached_graders else reward_without_steps(episode),
             policy_version=episode.policy_version,
             attempts=episode.attempts,
             started_at=episode.started_at.timestamp(),

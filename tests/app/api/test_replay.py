@@ -5,6 +5,7 @@ import pytest
 import rollmill
 from rollmill._api.replay import replay, rescore
 from rollmill.runtime.analysis.audit import verify
+from rollmill.runtime.analysis.stats import stats
 from rollmill.runtime.dataset.reader import StoredRun
 from rollmill.runtime.driver.progress import ProgressListener
 from support.tools import CARTPOLE, ROOT, cli, content, world, write_tasks
@@ -26,6 +27,29 @@ class Drifting(rollmill.Environment):
             raise RuntimeError("no")
         text = "x" * 100 + str(self.count + (fault == "text"))
         return rollmill.Observation(text, fault == "reward", done=self.count == 3 or fault == "end")
+"""
+
+VERIFIED = """
+import gymnasium
+import rollmill
+from rollmill.environments.wiring import ScoresCutEpisodes
+
+class Verified(rollmill.Environment, ScoresCutEpisodes):
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, task):
+        self.reward = task["reward"]
+        return rollmill.Observation("start")
+
+    def step(self, action):
+        raise NotImplementedError
+
+    def score_cut_episode(self):
+        metadata = {"ungraded": "no verdict"} if self.reward == "nan" else {}
+        return rollmill.Observation("", float(self.reward), done=True, metadata=metadata)
+
+def half(episode, task):
+    return 0.5
 """
 
 
@@ -86,6 +110,19 @@ async def test_rescoring_changes_the_scores_alone_and_calls_no_model(collect, mo
     ]:
         with pytest.raises(rollmill.ConfigError, match=message):
             await rescore(StoredRun(source.output), str(config), str(target), overrides, ProgressListener())
+
+
+async def test_a_reward_that_was_earned_without_a_step_survives_a_rescore(collect, tmp_path):
+    (tmp_path / "verified.py").write_text(VERIFIED)
+    (tmp_path / "new.yaml").write_text("graders: [verified.py:half]")
+    tasks = write_tasks(tmp_path, [{"reward": 1}, {"reward": 0}, {"reward": "nan"}])
+    source, played = collect(f"{tmp_path}/verified.py:Verified", lambda _: "outside the space", tasks=tasks)
+    assert [(episode.steps, episode.total_reward) for episode in played] == [(0, 1), (0, 0), (0, None)]
+    assert stats(StoredRun(source.output))["ungraded_reasons"] == {"the environment: no verdict": 1}
+
+    output = tmp_path / "rescored"
+    await rescore(StoredRun(source.output), str(tmp_path / "new.yaml"), str(output), [], ProgressListener())
+    assert content(output)["total_reward"].to_pylist() == [1.5, 0.5, None]
 
 
 def test_a_grader_that_needs_the_workspace_gets_it_by_replay(collect, tmp_path):
