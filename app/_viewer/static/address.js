@@ -33,6 +33,9 @@ export function episodeAddress(row, more = {}) {
 
 export const groupAddress = (row, more = {}) => address("group", { round: row.round, task: row.task_index, ...more });
 
+/** `key` is as in "0/41/3". */
+export const attemptsAddress = key => address("errors", { episode: key });
+
 /** Filter or sort anew, from the first page, and without scrolling. */
 export function refine(changes, { replace = false } = {}) {
   const target = changed({ page: "", ...changes });

@@ -1,10 +1,11 @@
 // One episode: its timeline, scores and artifacts, beside its facts.
 
-import { address, changed, episodeAddress, groupAddress, parseQuery, refine } from "./address.js";
+import { address, attemptsAddress, changed, episodeAddress, groupAddress, parseQuery, refine } from "./address.js";
 import { ask, downloadUrl, keepSearching } from "./api.js";
 import { artifacts } from "./artifacts.js";
 import { callTree } from "./call_tree.js";
 import { h, replaceAround } from "./dom.js";
+import { errorsPage } from "./errors_page.js";
 import { film } from "./film.js";
 import { counted, exact, keyOf, number, seconds } from "./format.js";
 import { grades } from "./grades.js";
@@ -13,7 +14,19 @@ import { clipped, facts, flags, fold, linkButton, pager, reward, section, taskNa
 import { plain } from "./text.js";
 import { callFigures, timeline } from "./timeline.js";
 
+/** An episode whose attempts all failed has no row, so its address shows those attempts. */
 export async function episodePage(query, signal) {
+  try {
+    return await storedEpisodePage(query, signal);
+  } catch (error) {
+    const key = `${query.round}/${query.task}/${query.sample}`;
+    const { rows } = await ask("errors", { episode: key });
+    if (!rows.length || rows[0].is_stored) throw error;
+    return errorsPage({ episode: key, page: query.page });
+  }
+}
+
+async function storedEpisodePage(query, signal) {
   const reading = { ...query, q: parseQuery(query.list).q };
   const [episode, neighbours] = await Promise.all([ask("episode", reading), ask("neighbours", query)]);
   const story = timeline(episode, reading);
@@ -107,7 +120,6 @@ function total(calls, name) {
 function summary(episode) {
   const { calls } = episode;
   const [sent, received, cost] = ["prompt_tokens", "completion_tokens", "cost"].map(name => total(calls, name));
-  const failures = address("errors", { group: `${episode.round}/${episode.task_index}` });
   const siblings = address("episodes", { task_id: episode.task_id });
   const outcome = [
     ["Total reward", h("span", { class: "large" }, reward(episode.total_reward, exact)), episode.reason],
@@ -129,7 +141,7 @@ function summary(episode) {
     ["Source", episode.source],
     ["Policy version", episode.policy_version],
     ["Seed", episode.env_seed],
-    episode.attempts > 1 && ["Attempts", h("a", { href: failures }, episode.attempts)],
+    episode.attempts > 1 && ["Attempts", h("a", { href: attemptsAddress(keyOf(episode)) }, episode.attempts)],
   ];
   const link = (label, name) => h("a", { href: downloadUrl(name, episode), download: true }, label);
   const links = [

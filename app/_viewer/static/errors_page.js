@@ -9,12 +9,11 @@ import { excerpt, nameColumn, numberColumn, table, wideColumn } from "./tables.j
 
 export async function errorsPage(query) {
   const { causes, ungraded, rows, count, per_page } = await ask("errors", query);
-  const isFiltered = Boolean(query.cause || query.stage || query.group);
+  const isFiltered = Boolean(query.cause || query.stage || query.group || query.episode);
   const attempts = [attemptTable(rows), pager(query, count, per_page, "failed attempt")];
   if (isFiltered) {
-    const title = query.group ? `Failed attempts of group ${query.group}` : "Failed attempts with one cause";
     const all = h("a", { href: address("errors") }, "Show all causes");
-    return { title: "Errors", nodes: [h("div", { class: "title" }, h("h1", {}, title), all), attempts] };
+    return { title: "Errors", nodes: [h("div", { class: "title" }, h("h1", {}, filteredTitle(query)), all), attempts] };
   }
   const nodes = [
     section("Causes of failed attempts", causes.length ? causeTable(causes) : empty("No attempt has failed.")),
@@ -22,6 +21,11 @@ export async function errorsPage(query) {
     count > 0 && section("Failed attempts", attempts),
   ];
   return { title: "Errors", nodes };
+}
+
+function filteredTitle({ episode, group }) {
+  if (episode) return `Failed attempts of episode ${episode}`;
+  return group ? `Failed attempts of group ${group}` : "Failed attempts with one cause";
 }
 
 function commonest(columns, rows, target) {

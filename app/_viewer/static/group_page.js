@@ -1,6 +1,6 @@
 // One group: all of its samples, where they part, and their transcripts side by side.
 
-import { address, episodeAddress, queryText } from "./address.js";
+import { attemptsAddress, episodeAddress, queryText } from "./address.js";
 import { ask } from "./api.js";
 import { h } from "./dom.js";
 import { counted, keyOf, NONE, number, signed } from "./format.js";
@@ -48,10 +48,9 @@ function advantage(sample, label = "") {
 }
 
 function sampleTable(group, name, list) {
-  const failures = address("errors", { group: name });
   const rows = [
     ...group.samples.map(sample => ({ ...sample, isStored: true, href: episodeAddress(sample, { list }) })),
-    ...group.failed.map(sample => ({ ...sample, href: failures })),
+    ...group.failed.map(sample => ({ ...sample, href: attemptsAddress(`${name}/${sample.sample}`) })),
     ...group.missing.map(sample => ({ sample })),
   ].sort((one, other) => one.sample - other.sample);
   const stored = cell => row => (row.isStored ? cell(row) : NONE);

@@ -19,6 +19,7 @@ _FILTERS = {
     "cause": "cause = ?",
     "stage": "stage = ?",
     "group": "round || '/' || task_index = ?",
+    "episode": "round || '/' || task_index || '/' || sample = ?",
 }
 
 

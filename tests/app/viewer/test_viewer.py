@@ -15,6 +15,7 @@ import rollmill
 from support import viewed_runs
 from support.tools import ROLLMILL
 from support.viewed_runs import (
+    BROKEN_TASK,
     FIRST_ORDINARY_TASK,
     FLAKY_TASK,
     GROUP_SIZE,
@@ -291,6 +292,19 @@ def test_a_group_shows_all_its_samples(page, url, episodes):
     expect(page.locator(".sample")).to_have_count(GROUP_SIZE)
     expect(page.locator("td[data-label=Advantage]").first).to_have_text("-0.5")
     expect(page.locator(".fork").last).to_contain_text("read(path='tests.py')")
+
+
+def test_a_failed_episode_leads_to_its_own_attempts(page, url):
+    key = f"0/{BROKEN_TASK}/3"
+    show(page, f"{url}#group?run=repairs&round=0&task={BROKEN_TASK}")
+    page.get_by_role("link", name=key, exact=True).click()
+    expect(page.locator("h1")).to_have_text(f"Failed attempts of episode {key}")
+    expect(page.locator("td[data-label=Episode]")).to_have_text([key, key])
+
+    show(page, f"{url}#episode?run=repairs&round=0&task={BROKEN_TASK}&sample=4")
+    expect(page.locator("td[data-label=Episode]")).to_have_text([f"0/{BROKEN_TASK}/4"] * 2)
+    show(page, f"{url}#episode?run=repairs&round=0&task=999&sample=0")
+    expect(page.get_by_role("alert")).to_have_text("the run has no episode 0/999/0")
 
 
 def test_a_cause_leads_to_its_rows(page, url):
