@@ -132,13 +132,10 @@ class Conversation:
             "reasoning": reasoning_of(message),
             **_content(message),
             "thinking": _thinking_in(content_of(message)) if message["role"] == "assistant" else "",
-            "tool_calls": [f"{one['name']}({one['arguments']})" for one in tool_calls],
             "tool_uses": [self._tool_use((place, position), one) for position, one in enumerate(tool_calls)],
             "is_result": place in self._result_places,
             "steps": self._other_steps.get(place, []),
             "call": call,
-            "flags": call["flags"] if call else [],
-            "tokens": call["completion_tokens"] if call else None,
         }
 
     def _tool_use(self, key: ToolCall, tool_call: dict[str, Any]) -> dict[str, Any]:

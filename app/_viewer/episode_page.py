@@ -51,7 +51,6 @@ def episode_page(run: StoredRun, episode: Rollout, page: int, call: int | None =
         "tools": as_text(episode.tools, indent=2) if episode.tools else None,
         **_question_and_answers(run, episode, graders),
         "env_reward": reward_text(sum(episode.rewards) + reward_without_steps(episode)),
-        "scores": as_text(episode.scores) if episode.scores else None,
         "grades": grades(episode, graders),
         "helper_calls": [{**helper_call, "seed": str(helper_call["seed"])} for helper_call in episode.helper_calls],
         "artifacts": [_artifact(name, content) for name, content in episode.artifacts.items()],

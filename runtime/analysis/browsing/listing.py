@@ -80,9 +80,10 @@ def neighbours(index: Index, query: Query, row_id: int) -> dict[str, Any]:
     """An episode's `position` in a list, from 1, and the episodes on either side. All are null if it is not listed."""
     order = _order(index, query)
     selection = _select(index, query)
+    key_fields = ", ".join(f"'{name}': listed.{name}" for name in KEY_COLUMNS)
     around = f"""
         WITH listed AS MATERIALIZED (SELECT id, {KEY_ORDER}, row_number() OVER ({order}) AS position {selection.sql})
-        SELECT listed.position - own.position AS distance, listed.position, {{{_key_fields("listed")}}} AS key
+        SELECT listed.position - own.position AS distance, listed.position, {{{key_fields}}} AS key
         FROM listed, listed own WHERE own.id = ? AND abs(listed.position - own.position) <= 1"""
     rows = index.database.rows(around, *selection.parameters, row_id)
     keys = {distance: key for distance, _, key in rows}
@@ -93,10 +94,6 @@ def neighbours(index: Index, query: Query, row_id: int) -> dict[str, Any]:
         "next": keys.get(1),
         "searched": _share_searched(index, selection),
     }
-
-
-def _key_fields(table: str) -> str:
-    return ", ".join(f"'{name}': {table}.{name}" for name in KEY_COLUMNS)
 
 
 def listed_rows(index: Index, from_clause: str, *parameters: object) -> list[dict[str, Any]]:

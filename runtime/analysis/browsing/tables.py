@@ -136,8 +136,9 @@ class EpisodeTable(ShardTable):
             names = ["task_id", "total_reward", "scores", "stop_reason", "flags", "infos"]
             for batch in self._run.batches_in(shard, names):
                 rows += batch.filter(batch["total_reward"].is_null()).to_pylist()
-        columns = _cause_columns([why_ungraded(row) for row in rows], [row["task_id"] for row in rows])
-        columns["reason"] = pa.array(map(why_ungraded, rows), pa.string())
+        reasons = [why_ungraded(row) for row in rows]
+        columns = _cause_columns(reasons, [row["task_id"] for row in rows])
+        columns["reason"] = pa.array(reasons, pa.string())
         is_ungraded = table["total_reward"].is_null().to_numpy()
         places = pa.array(np.cumsum(is_ungraded) - 1, mask=~is_ungraded)
         return {name: column.take(places) for name, column in columns.items()}
