@@ -187,7 +187,8 @@ def stats(
 ) -> None:
     """Print a run's statistics, or compare two runs."""
     with exit_codes():
-        from rollmill.runtime.analysis.stats import compare, stats
+        from rollmill.runtime.analysis.paired_runs import compare
+        from rollmill.runtime.analysis.stats import stats
 
         first = _open_run(run, skip_damaged)
         if other:

@@ -13,6 +13,7 @@ from rollmill.core.errors import ConfigError, suggest
 from rollmill.environments.outcomes import Flag
 from rollmill.runtime.analysis.causes import count_by_cause
 from rollmill.runtime.dataset.reader import StoredRun
+from rollmill.runtime.dataset.schema import select
 
 MAX_REASONS_SHOWN = 10
 _REASON = ".reason"
@@ -44,6 +45,11 @@ class PassRule:
             scores = [json.loads(text).get(self.grader) for text in distinct.dictionary.to_pylist()]
             merit = pa.array(scores, pa.float64()).take(distinct.indices)
             yield batch.select(columns).append_column("merit", merit)
+
+
+def schema_with_merit(run: StoredRun, columns: Sequence[str]) -> pa.Schema:
+    """That of `PassRule.batches`."""
+    return select(run.schema, columns).append(pa.field("merit", pa.float64()))
 
 
 def grader_means(run: StoredRun) -> dict[str, dict[str, Any]]:

@@ -10,10 +10,9 @@ import pyarrow as pa
 from rollmill.core.errors import ConfigError
 from rollmill.policies.models.responses import scrub_all
 from rollmill.runtime.analysis.database import Database
-from rollmill.runtime.analysis.scores import PassRule
+from rollmill.runtime.analysis.scores import PassRule, schema_with_merit
 from rollmill.runtime.analysis.task_figures import with_figures
 from rollmill.runtime.dataset.reader import StoredRun
-from rollmill.runtime.dataset.schema import select
 from rollmill.runtime.exports.files import Output, Rows, table_file
 from rollmill.runtime.exports.format import Format
 from rollmill.runtime.exports.reasons import Reason
@@ -59,7 +58,7 @@ class TaskExport(Format):
     def choose_tasks(self, database: Database, where: str | None, rule: PassRule) -> None:
         """`export` calls this once, before `rows`. Raises ConfigError for a bad option."""
         task_filter = None if where is None else WhereFilter(where, FIGURES)
-        schema = select(self.run.schema, _COLUMNS).append(pa.field("merit", pa.float64()))
+        schema = schema_with_merit(self.run, _COLUMNS)
         database.create("task_episodes", "FROM batch", schema, rule.batches(self.run, _COLUMNS))
         database.rows(_BY_TASK, rule.reward)
         tasks = database.records("FROM task_figures")

@@ -7,7 +7,7 @@ from rollmill.runtime.analysis.browsing.index import Index
 from rollmill.runtime.analysis.browsing.previews import previews
 from rollmill.runtime.analysis.browsing.query import ROWS_PER_PAGE, Query, order_clause, page_clause
 from rollmill.runtime.analysis.database import Database
-from rollmill.runtime.analysis.stats import IS_PAIRED, MIN_CHANGE, compare_in
+from rollmill.runtime.analysis.paired_runs import IS_PAIRED, MIN_CHANGE, compare_in
 
 _SHOWN = {
     "": IS_PAIRED,

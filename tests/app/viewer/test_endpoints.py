@@ -19,7 +19,8 @@ from rollmill.runtime.analysis.browsing.catalog import Catalog
 from rollmill.runtime.analysis.browsing.comparison import Comparison
 from rollmill.runtime.analysis.browsing.query import NotFound
 from rollmill.runtime.analysis.database import scratch_database
-from rollmill.runtime.analysis.stats import compare, stats
+from rollmill.runtime.analysis.paired_runs import compare
+from rollmill.runtime.analysis.stats import stats
 from rollmill.runtime.dataset.reader import StoredRun
 from support.mock_model import tool_calls
 from support.tools import ROOT, write_tasks

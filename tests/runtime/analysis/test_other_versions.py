@@ -13,7 +13,8 @@ from rollmill._viewer.endpoints import ENDPOINTS
 from rollmill.runtime.analysis.audit import verify
 from rollmill.runtime.analysis.browsing.index import Index
 from rollmill.runtime.analysis.database import scratch_database
-from rollmill.runtime.analysis.stats import compare, stats
+from rollmill.runtime.analysis.paired_runs import compare
+from rollmill.runtime.analysis.stats import stats
 from rollmill.runtime.dataset.reader import StoredRun
 from rollmill.runtime.dataset.schema import CALL
 from rollmill.runtime.exports.export import export

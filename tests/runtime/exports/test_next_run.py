@@ -9,7 +9,8 @@ import rollmill
 from rollmill._cli.formatting import comparison_text
 from rollmill.runtime.analysis.audit import verify
 from rollmill.runtime.analysis.scores import PassRule
-from rollmill.runtime.analysis.stats import compare, stats
+from rollmill.runtime.analysis.paired_runs import compare
+from rollmill.runtime.analysis.stats import stats
 from rollmill.runtime.dataset.reader import StoredRun
 from rollmill.runtime.exports.export import export
 from support.tools import ROOT, content, write_tasks
