@@ -12,6 +12,9 @@ from rollmill.runtime.dataset.spaces import Spaces
 
 FORMAT_VERSION = 2
 
+RESCORED_FROM = "rescored_from"
+"""The key of `identity` that a rescored run has: the id of the run that it was made from."""
+
 
 class RunState(StrEnum):
     """How the run stood when `run.json` was last written. A run that was killed stays RUNNING."""
@@ -100,6 +103,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """For a copy or a rescore: the id of the run that first played its episodes."""
     env_spec: dict[str, Any] | None = None
     """Gymnasium's `EnvSpec`, where the environment can be built again from one."""
+
+    @property
+    def is_rescored(self) -> bool:
+        return RESCORED_FROM in self.identity
 
 
 def encode_manifest(manifest: Manifest) -> bytes:

@@ -22,7 +22,7 @@ from rollmill.policies.models.settings import MAY_CHANGE_ON_RESUME
 from rollmill.policies.registry import POLICIES
 from rollmill.runtime.config import RunConfig
 from rollmill.runtime.dataset.json_values import to_json
-from rollmill.runtime.dataset.manifest import FORMAT_VERSION, Manifest, PlanInfo, RunState, StorageInfo
+from rollmill.runtime.dataset.manifest import FORMAT_VERSION, RESCORED_FROM, Manifest, PlanInfo, RunState, StorageInfo
 from rollmill.runtime.dataset.schema import CALL, episode_schema, error_schema
 from rollmill.runtime.driver import user_files
 from rollmill.runtime.driver.prepare import Prepared
@@ -43,7 +43,7 @@ def new_manifest(config: RunConfig, prepared: Prepared, tasks: Tasks) -> Manifes
         stopped=None,
         created_at=datetime.now(UTC).isoformat(timespec="seconds"),
         environment=run_spec.environment_info.name,
-        plan=PlanInfo(tasks.count * config.group_size, tasks.count, config.group_size, tasks.digest(tasks.count)),
+        plan=plan_info(tasks, config.group_size),
         config=stored_config,
         config_folder=str(config._base),
         columns=episode_schema(codecs).names,
@@ -65,11 +65,17 @@ def new_manifest(config: RunConfig, prepared: Prepared, tasks: Tasks) -> Manifes
     )
 
 
+def plan_info(tasks: Tasks, group_size: int) -> PlanInfo:
+    return PlanInfo(tasks.count * group_size, tasks.count, group_size, tasks.digest(tasks.count))
+
+
 def _task_set(config: RunConfig, prepared: Prepared) -> list[Path]:
     """A folder of Harbor tasks. Its rows do not show an edit of a test or a Dockerfile."""
     path = None if isinstance(config.tasks, int) else config.tasks.path
-    is_task_set = prepared.task_folders and isinstance(path, Path) and config._locate(path).is_dir()
-    return [config._locate(path)] if is_task_set and isinstance(path, Path) else []
+    if not (prepared.task_folders and isinstance(path, Path)):
+        return []
+    folder = config._locate(path)
+    return [folder] if folder.is_dir() else []
 
 
 def as_collected(manifest: Manifest) -> Manifest:
@@ -92,7 +98,7 @@ def rescored_manifest(source: Manifest, config: RunConfig, prepared: Prepared) -
         description=source.description,
         played_with_graders=source.played_with_graders,
         is_collected=source.is_collected,
-        identity={"rescored_from": source.run_id, **identity},
+        identity={RESCORED_FROM: source.run_id, **identity},
         versions=source.versions,
         origin=source.origin or source.run_id,
         env_spec=source.env_spec,

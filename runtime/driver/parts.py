@@ -1,7 +1,6 @@
 """A run as its parts. A mixture has one for each name, and any other run has one, called None."""
 
 import contextlib
-import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -13,9 +12,9 @@ from rollmill.environments.values import Description
 from rollmill.runtime.config import RunConfig
 from rollmill.runtime.config.sections import MIXTURE
 from rollmill.runtime.dataset.descriptions import to_plain
-from rollmill.runtime.dataset.manifest import FrameStorage, Manifest, PartInfo, PlanInfo
+from rollmill.runtime.dataset.manifest import FrameStorage, Manifest, PartInfo
 from rollmill.runtime.driver.backlog import MAX_FAILED_TASKS, Backlog
-from rollmill.runtime.driver.manifest import new_manifest, stored_config_of
+from rollmill.runtime.driver.manifest import new_manifest, plan_info, stored_config_of
 from rollmill.runtime.driver.prepare import Prepared, prepare
 from rollmill.runtime.messages import Job
 from rollmill.runtime.plan import Plan
@@ -85,7 +84,7 @@ def manifest_of(config: RunConfig, parts: Parts, tasks: Tasks) -> Manifest:
     }
     if config.mixture is None:
         return manifests[None]
-    plan = PlanInfo(tasks.count * config.group_size, tasks.count, config.group_size, tasks.digest(tasks.count))
+    plan = plan_info(tasks, config.group_size)
     weights = {name: part.weight for name, part in config.mixture.items()}
     return msgspec.structs.replace(joined(manifests, stored_config_of(config), weights), plan=plan)
 
@@ -97,10 +96,12 @@ def joined(
     identity: dict[str, object] = {}
     mixture = {}
     parts = {}
+    sources: dict[str, str] = {}
     for source, manifest in manifests.items():
         assert source is not None
         mixture[source] = {"weight": weights[source], **{key: manifest.config[key] for key in _OWN_KEYS}}
         parts[source] = PartInfo(manifest.environment, manifest.played_with_graders)
+        sources |= manifest.sources
         identity[f"mixture.{source}.weight"] = weights[source]
         for key, value in manifest.identity.items():
             identity[f"mixture.{source}.{key}" if key.startswith(_OWN_KEYS) else key] = value
@@ -109,7 +110,7 @@ def joined(
         environment=MIXTURE,
         config=top_level | {"mixture": mixture},
         identity=identity,
-        sources=functools.reduce(dict.__or__, (manifest.sources for manifest in manifests.values())),
+        sources=sources,
         parts=parts,
         env_spec=None,
     )
@@ -166,8 +167,13 @@ def missing_episodes(parts: Parts, tasks: Tasks, plan: Plan, written: int) -> Ba
 
     def jobs_of(source: Source) -> Iterator[Job]:
         for index, entry in enumerate(tasks.entries(0)):
-            keys = ((0, index, sample) for sample in range(plan.group_size if entry.source == source else 0))
-            yield from (Job(key, entry.row, task_id=entry.task_id, source=source) for key in keys if key not in plan)
+            if entry.source != source:
+                continue
+            for sample in range(plan.group_size):
+                key = (0, index, sample)
+                is_written = key in plan
+                if not is_written:
+                    yield Job(key, entry.row, task_id=entry.task_id, source=source)
 
     return Backlogs(
         {

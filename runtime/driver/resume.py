@@ -11,7 +11,7 @@ from rollmill.core.redaction import MASK
 from rollmill.runtime.config import RunConfig
 from rollmill.runtime.dataset.codecs import Codecs
 from rollmill.runtime.dataset.folder import RunFolder
-from rollmill.runtime.dataset.manifest import FrameStorage, Manifest, SourceEdit
+from rollmill.runtime.dataset.manifest import RESCORED_FROM, FrameStorage, Manifest, SourceEdit
 from rollmill.runtime.dataset.schema import ShardKind
 from rollmill.runtime.tasks.rows import Tasks
 
@@ -86,14 +86,14 @@ def _difference(earlier: Manifest, fresh: Manifest, tasks: Tasks) -> str | None:
         return "the environment's spaces have changed"
     if _stores_frames_differently(earlier, fresh):
         return f"storage.frames was {earlier.storage.frames}, and is now {fresh.storage.frames}"
-    if fresh.is_collected or "rescored_from" in fresh.identity:
+    if fresh.is_collected or fresh.is_rescored:
         return None
     return _plan_difference(earlier, fresh, tasks)
 
 
 def _identity_difference(earlier: Manifest, fresh: Manifest) -> str | None:
     identity = _unmasked(earlier.identity, fresh.identity)
-    keys = sorted(identity | fresh.identity, key=lambda key: key != "rescored_from")
+    keys = sorted(identity | fresh.identity, key=lambda key: key != RESCORED_FROM)  # which explains any other
     for key in keys:
         was = json.dumps(identity[key]) if key in identity else "not set"
         now = json.dumps(fresh.identity[key]) if key in fresh.identity else "not set"

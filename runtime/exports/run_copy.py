@@ -25,7 +25,7 @@ class RunCopy(Episodes):
     def __init__(self, run: StoredRun) -> None:
         if run.manifest.is_collected:
             raise ConfigError("a Collector's output has no plan to finish; use --format episodes")
-        if "rescored_from" in run.manifest.identity:
+        if run.manifest.is_rescored:
             raise ConfigError("a rescored run cannot be resumed by its config; use --format episodes")
         super().__init__(run)
 
