@@ -83,6 +83,7 @@ class RowEncoder:
         count = len(episodes)
         by_episode = dict(stacked.by_episode)
         stops = by_episode.pop("stop")
+        is_terminated = stops == STOP_REASONS.index(StopReason.DONE)
         started_at = np.round(by_episode.pop("started_at") * 1e6).astype(np.int64)
         offsets = np.concatenate([[0], np.cumsum(by_episode["steps"])])
         step_offsets = pa.array(offsets, pa.int32())
@@ -96,8 +97,8 @@ class RowEncoder:
         columns = {
             **self._identity_columns(episodes),
             **{name: pa.array(values, self._schema.field(name).type) for name, values in by_episode.items()},
-            "terminated": pa.array(stops == 0),
-            "truncated": pa.array(stops != 0),
+            "terminated": pa.array(is_terminated),
+            "truncated": pa.array(~is_terminated),
             "stop_reason": pa.array(STOP_REASONS, pa.string()).take(stops),
             "observations": pa.ListArray.from_arrays(observation_offsets, observations),
             "actions": pa.ListArray.from_arrays(step_offsets, actions),

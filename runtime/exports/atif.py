@@ -20,7 +20,12 @@ from rollmill.runtime.rollouts import Rollout
 
 SCHEMA_VERSION = "ATIF-v1.8"
 _MEDIA_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
-_TOTALS = {"prompt_tokens": "prompt_tokens", "completion_tokens": "completion_tokens", "cached_tokens": "cached_tokens"}
+_CALL_FIELD_BY_METRIC = {
+    "prompt_tokens": "prompt_tokens",
+    "completion_tokens": "completion_tokens",
+    "cached_tokens": "cached_tokens",
+    "cost_usd": "cost",
+}
 
 Json = dict[str, Any]
 
@@ -133,7 +138,7 @@ def _metrics_of(calls: list[Json]) -> Iterator[Json]:
     paths = TokenPaths()
     for number, call in enumerate(calls):
         add_call(paths, number, call)
-        metrics = {name: call[name] for name in _TOTALS} | {"cost_usd": call["cost"]}
+        metrics = {name: call[field] for name, field in _CALL_FIELD_BY_METRIC.items()}
         if call["new_prompt_ids"] is not None and call["completion_ids"] is not None:
             prompt_ids = prompt_ids_of(paths, number, call)
             metrics |= {"prompt_token_ids": prompt_ids, "completion_token_ids": call["completion_ids"]}
@@ -144,7 +149,7 @@ def _metrics_of(calls: list[Json]) -> Iterator[Json]:
 
 def _final_metrics(episode: Rollout, step_count: int) -> Json:
     totals: Json = {"total_steps": step_count}
-    for name, field in (_TOTALS | {"cost_usd": "cost"}).items():
+    for name, field in _CALL_FIELD_BY_METRIC.items():
         values = [call[field] for call in episode.calls]
         if values and None not in values:
             totals[f"total_{name}"] = sum(values)

@@ -47,8 +47,10 @@ class Lockstep:
         def put_back_and_report(outcomes: "Outcomes") -> None:
             self._queue.extendleft(outcomes.set_aside)
             self.set_aside.update(job.key for job in outcomes.set_aside)
-            self.is_stuck |= runner.is_stuck
-            self._is_possible &= not runner.draws_globally
+            if runner.is_stuck:
+                self.is_stuck = True
+            if runner.draws_globally:
+                self._is_possible = False
             report(outcomes)
 
         def is_next(job: Job) -> bool:

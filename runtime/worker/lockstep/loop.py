@@ -53,7 +53,7 @@ class LockstepLoop:
         self._codecs = context.codecs
         self._run_seed = context.run_spec.seed
         self._info = context.run_spec.environment_info
-        self._first_flags = {Flag.SHARED_SEED} if self._info.lanes is LaneKind.SHARED_SEED else set[str]()
+        self._shares_seeds = self._info.lanes is LaneKind.SHARED_SEED
         self._roster = Roster(width)
         self._tape = Tape(width)
         self._observations: Stack = None
@@ -93,8 +93,9 @@ class LockstepLoop:
             return
         lanes = ready[: len(jobs)]
         tasks = [task_of(job) for job in jobs]
+        first_flags = [Flag.SHARED_SEED] if self._shares_seeds else []
         episodes = [
-            LaneEpisode(job, identify(job, task, self._run_seed), set(self._first_flags))
+            LaneEpisode(job, identify(job, task, self._run_seed), set(first_flags))
             for job, task in zip(jobs, tasks, strict=True)
         ]
         self._roster.enter(lanes, episodes, version)
@@ -152,7 +153,8 @@ class LockstepLoop:
         if accepted := accept(choices.actions, codec, environment):
             return accepted
         is_valid = np.array([accept([action], codec, environment) is not None for action in choices.actions])
-        is_valid &= not is_valid.all()  # they are valid only one by one
+        if is_valid.all():  # each is valid alone, but they cannot be taken together
+            is_valid[:] = False
         self._set_aside(choices.lanes[~is_valid])
         choices.lanes = choices.lanes[is_valid]
         choices.actions = _kept(choices.actions, is_valid)
@@ -173,7 +175,7 @@ class LockstepLoop:
             return None
         self.stage = Stage.RECORD
         self._roster.env_seconds[lanes] += (now() - started) / len(lanes)
-        if self._info.uses_global_random and self.detector.has_seen_a_draw() and not self._first_flags:
+        if self._info.uses_global_random and self.detector.has_seen_a_draw() and not self._shares_seeds:
             raise DrawsGlobally
         for lane, failed_stage, cause in results.errors:
             self._fail(lane, failed_stage, cause)

@@ -140,12 +140,12 @@ class LockstepRunner:
         while not ended.done():
             await asyncio.wait([ended], timeout=POLL_INTERVAL_S)
             loop = self._loop
-            latest = (loop.calls, loop.stage, loop.lanes.current) if loop else (0, Stage.BUILD, None)
-            if latest != activity or latest[1] is Stage.POLICY:  # the worker watches the policy's calls
-                activity = latest
+            calls, stage, lane = (loop.calls, loop.stage, loop.lanes.current) if loop else (0, Stage.BUILD, None)
+            if (calls, stage, lane) != activity or stage is Stage.POLICY:  # the worker watches the policy's calls
+                activity = (calls, stage, lane)
                 since = now()
             elif now() - since > timeout and not call.has_ended:
-                raise self._hang(*latest[1:], f"over {timeout:g} s (limits.step_timeout)")
+                raise self._hang(stage, lane, f"over {timeout:g} s (limits.step_timeout)")
         result: T = call.outcome()
         return result
 
