@@ -33,6 +33,8 @@ Json = dict[str, Any]
 class Atif(Format):
     """One trajectory to a line. A model's episode is its conversation, and any other's is its steps."""
 
+    takes_several_runs = True  # since `session_id` has the run's id
+
     def open(self, path: Path) -> Output:
         if path.suffix.lower() != ".jsonl":
             raise ConfigError(f"the name of an ATIF export must end in .jsonl, and {path.name} does not")

@@ -13,6 +13,7 @@ import msgspec
 import pyarrow as pa
 
 from rollmill.core.errors import ConfigError
+from rollmill.core.loading.validation import validate
 from rollmill.environments.outcomes import Flag
 from rollmill.environments.values import Observation
 from rollmill.policies.llm.reply_formats import reply_format_for
@@ -22,12 +23,19 @@ from rollmill.policies.models.responses import scrub_all
 from rollmill.policies.transcript import Message, Transcript
 from rollmill.runtime.dataset.descriptions import described_in, with_plain
 from rollmill.runtime.dataset.reader import StoredRun
-from rollmill.runtime.exports.chat_images import ImagesFound, image_urls, with_images_column, with_placeholders
+from rollmill.runtime.exports.chat_images import ImagesFound, image_urls, with_placeholders
 from rollmill.runtime.exports.files import MESSAGES
 from rollmill.runtime.exports.format import ORIGIN_COLUMNS, UNSAFE, Format, LeftOut, origin
+from rollmill.runtime.exports.options import Options
 from rollmill.runtime.exports.reasons import Reason
 from rollmill.runtime.exports.threads import is_tree, main_thread, threads_of
 from rollmill.runtime.rollouts import Rollout
+
+_RENDERED = (
+    "These conversations were rendered from a scripted policy's observations and actions. No model had them: "
+    "if the policy called a model itself, its prompts and replies were not recorded. "
+    "To record those, use the policy agent."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,18 +55,14 @@ class Chats(Format):
     # Every reply in a conversation is trained on, and a malformed one may not even be as the model wrote it.
     barred = (*UNSAFE, Flag.MALFORMED_REPLY)
     allowable: tuple[str, ...] = barred
+    takes_several_runs = True
+    gains_columns = True
 
-    def __init__(self, run: StoredRun, settings: PlaySettings) -> None:
-        super().__init__(run)
-        self._settings = settings
+    def __init__(self, run: StoredRun, options: Options) -> None:
+        super().__init__(run, options)
+        self._settings = validate(PlaySettings, options.policy)
         self._description = described_in(run.manifest)
-        reply_format_for(settings, self._description)  # raises ConfigError if the settings do not suit the environment
-        self.has_rendered = False
-        """Whether any conversation was made up from a scripted episode."""
-
-    def add_images_column(self) -> None:
-        """`export` calls this before `open`, once an earlier try has raised ImagesFound."""
-        self.schema = with_images_column(self.schema)
+        reply_format_for(self._settings, self._description)  # raises ConfigError if they do not suit the environment
 
     def _chats_of(self, episode: Rollout, *, only_main: bool = False) -> list[_Chat]:
         """One, or one for each thread of an agent. A change that its text needs is added to the episode's flags."""
@@ -67,7 +71,7 @@ class Chats(Format):
             transcript = self._render(episode)
             replies = [call.reply for call in transcript.calls]
             chats = [_split_chat(transcript.messages, replies, transcript.tools, flags)]
-            self.has_rendered = True
+            self.warning = _RENDERED
         elif self._settings.model_fields_set:
             raise ConfigError("--set is for scripted episodes; a model's conversation is exported as it happened")
         elif is_tree(episode):
@@ -172,8 +176,8 @@ class Sft(Chats):
         ]
     )
 
-    def __init__(self, run: StoredRun, settings: PlaySettings) -> None:
-        super().__init__(run, settings)
+    def __init__(self, run: StoredRun, options: Options) -> None:
+        super().__init__(run, options)
         policy = run.manifest.config["policy"]
         if policy["type"] == "agent" or policy.get("latest_pages"):  # given these, TRL trains only on the completion
             self.schema = pa.schema(
@@ -266,8 +270,10 @@ class Dpo(Chats):
     allowable = (Flag.CUT_GENERATION, Flag.FALLBACK_ACTION, Flag.MALFORMED_REPLY)
     wants_pairs = True
 
-    def __init__(self, run: StoredRun, settings: PlaySettings) -> None:
-        super().__init__(run, settings)
+    def __init__(self, run: StoredRun, options: Options) -> None:
+        if options.best:
+            raise ConfigError("--best cannot be used with dpo, which pairs each group's best with its worst")
+        super().__init__(run, options)
         self._waiting = _WaitingHalves()
 
     def rows_of(self, episode: Rollout, advantage: float | None, is_best: bool) -> Iterator[dict[str, Any]]:

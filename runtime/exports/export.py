@@ -5,23 +5,22 @@ import hashlib
 import logging
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rollmill.core.errors import ConfigError, RollmillError, suggest
-from rollmill.core.loading.validation import validate
-from rollmill.policies.llm.settings import PlaySettings
 from rollmill.runtime.analysis.database import scratch_database
 from rollmill.runtime.analysis.scores import PassRule
 from rollmill.runtime.dataset.reader import StoredRun
 from rollmill.runtime.exports.atif import Atif
-from rollmill.runtime.exports.chat_images import ImagesFound
+from rollmill.runtime.exports.chat_images import ImagesFound, with_images_column
 from rollmill.runtime.exports.chats import Chats, Dpo, Sft
 from rollmill.runtime.exports.files import Output
 from rollmill.runtime.exports.format import RUN_ID, SOURCE, Episodes, Format
 from rollmill.runtime.exports.minari import Minari
+from rollmill.runtime.exports.options import Options
 from rollmill.runtime.exports.reasons import Reason
 from rollmill.runtime.exports.run_copy import RunCopy
 from rollmill.runtime.exports.selection import Choice, Selection
@@ -45,13 +44,6 @@ _ADVICE: dict[str, str] = {
     Reason.NOT_IN_A_PAIR: "dpo needs groups in which rewards differ",
     Reason.IMAGE_AFTER_PROMPT: "TRL's DPO takes images only in the prompt",
 }
-_RENDERED = (
-    "These conversations were rendered from a scripted policy's observations and actions. No model had them: "
-    "if the policy called a model itself, its prompts and replies were not recorded. "
-    "To record those, use the policy agent."
-)
-_WITH_ADDED_COLUMNS = ("sft", "dpo", "tokens")
-_FOR_SEVERAL_RUNS = (*_WITH_ADDED_COLUMNS, "atif")  # whose `session_id` has the run's id
 _EXTENSION_OR_VERSION = re.compile(r"(\.\w+|-v\d+)$")
 
 
@@ -88,40 +80,74 @@ def export(
     Raises ConfigError for bad options, a faulty run or an empty result, and RollmillError if writing fails.
     """
     runs = [source] if isinstance(source, StoredRun) else source
-    if as_tensors and name != "transitions":
-        raise ConfigError("--tensors is for the format transitions")
-    formats = _make_formats(runs, name, policy or {}, as_tensors)
-    if best and len(runs) > 1:
-        raise ConfigError("--best cannot be used with several runs")
-    _check_options(formats[0], best, test_share, pass_rule)
-    barred = _still_barred(formats[0], name, include)
+    options = Options(
+        where=where,
+        best=best,
+        test_share=test_share,
+        include=include,
+        policy=policy or {},
+        pass_rule=pass_rule or PassRule(),
+        as_tensors=as_tensors,
+    )
+    _check_options(name, options, len(runs))
+    formats = _make_formats(FORMATS[name], runs, options)
     paths = _output_paths(runs, output, test_share)
-
     try:
-        exported = _write(formats, paths, where, barred, best, test_share, pass_rule)
+        exported = _write(formats, paths)
     except ImagesFound:
-        formats = _make_formats(runs, name, policy or {})
+        formats = _make_formats(FORMATS[name], runs, options)
         for export_format in formats:
-            assert isinstance(export_format, Chats)
-            export_format.add_images_column()
-        exported = _write(formats, paths, where, barred, best, test_share, pass_rule)
-    if any(isinstance(export_format, Chats) and export_format.has_rendered for export_format in formats):
-        logging.getLogger("rollmill").warning(_RENDERED)
+            export_format.schema = with_images_column(export_format.schema)
+        exported = _write(formats, paths)
+    for warning in {export_format.warning for export_format in formats if export_format.warning}:
+        logging.getLogger("rollmill").warning(warning)
     return exported
 
 
-def _write(
-    formats: list[Format],
-    paths: list[Path],
-    where: str | None,
-    barred: list[str],
-    best: int | None,
-    test_share: float | None,
-    pass_rule: PassRule | None,
-) -> Exported:
+def _check_options(name: str, options: Options, run_count: int) -> None:
+    """Refuses an option that is meant for another format. A format refuses those that only it cannot take."""
+    if name not in FORMATS:
+        raise ConfigError(f'unknown format "{name}". {suggest(name, FORMATS)}')
+    format_class = FORMATS[name]
+    if options.as_tensors and format_class is not Transitions:
+        raise ConfigError("--tensors is for the format transitions")
+    if options.policy and not issubclass(format_class, Chats):
+        raise ConfigError("--set is for sft and dpo, where it says how scripted episodes are rendered")
+    if options.pass_rule != PassRule() and format_class is not TaskExport:
+        raise ConfigError("--pass-reward and --pass-grader are for the format tasks")
+
+    allowable = [str(reason) for reason in format_class.allowable]
+    if unknown := sorted(set(options.include) - set(allowable)):
+        raise ConfigError(f'{name} cannot include "{unknown[0]}". {suggest(unknown[0], allowable)}')
+
+    if run_count > 1 and not format_class.takes_several_runs:
+        others = ", ".join(other for other in FORMATS if FORMATS[other].takes_several_runs)
+        raise ConfigError(f"{name} takes one run; several can be exported as {others}")
+    if run_count > 1 and options.best:
+        raise ConfigError("--best cannot be used with several runs")
+
+
+def _make_formats(format_class: type[Format], runs: Sequence[StoredRun], options: Options) -> list[Format]:
+    """One for each run. They share the widest of their schemas, with columns that tell their rows apart."""
+    run_ids = [run.manifest.origin or run.manifest.run_id for run in runs]
+    for run, run_id in zip(runs, run_ids, strict=True):
+        if run_ids.count(run_id) > 1:
+            raise ConfigError(f"{run.folder} is given twice, or is a copy or a rescore of another of the runs")
+
+    formats = [format_class(run, options) for run in runs]
+    if format_class.gains_columns:
+        schema = max((export_format.schema for export_format in formats), key=len)
+        if any(run.manifest.parts for run in runs):
+            schema = schema.append(SOURCE)
+        if len(runs) > 1:
+            schema = schema.append(RUN_ID)
+        for export_format in formats:
+            export_format.schema = schema
+    return formats
+
+
+def _write(formats: list[Format], paths: list[Path]) -> Exported:
     """There is a format for each run, and the first one opens the outputs."""
-    left_out: Counter[str] = Counter()
-    totals = []
     try:
         with contextlib.ExitStack() as drafts:
             with contextlib.ExitStack() as writing:
@@ -133,85 +159,27 @@ def _write(
                     drafts.callback(opened.discard)
                     writing.callback(opened.close)
                     outputs.append(opened)
-                for export_format in formats:
-                    with scratch_database() as database:
-                        if isinstance(export_format, TaskExport):
-                            export_format.choose_tasks(database, where, pass_rule or PassRule())
-                            where = None
-                        selection = Selection(export_format.run, database, where, barred)
-                        _write_chosen(selection, best, export_format, outputs, test_share)
-                    left_out += selection.left_out
-                    totals.append(selection.total)
-            for export_format in formats:
-                left_out += export_format.left_out
+                selections = [_write_run(export_format, outputs) for export_format in formats]
+            left_out = _total(one.left_out for one in (*selections, *formats))
             _publish(outputs, left_out)
     except OSError as error:
         raise RollmillError(f"the export could not be written: {error}") from None
-
+    totals = [selection.total for selection in selections]
     planned = [export_format.run.manifest.plan.episodes for export_format in formats]
     return Exported(
         rows={written.path: written.row_count for written in outputs},
         episodes=sum(totals) - left_out.total(),
         left_out={str(reason): count for reason, count in left_out.most_common()},
-        flags=dict(sum((one.flags for one in formats), Counter())),
-        stop_reasons=dict(sum((one.stop_reasons for one in formats), Counter())),
+        flags=dict(_total(one.flags for one in formats)),
+        stop_reasons=dict(_total(one.stop_reasons for one in formats)),
         missing=sum(max(0, plan - total) for plan, total in zip(planned, totals, strict=True)),
         later_calls=sum(one.later_calls for one in formats),
         joined_calls=sum(one.joined_calls for one in formats),
     )
 
 
-def _make_formats(
-    runs: Sequence[StoredRun], name: str, policy: Mapping[str, Any], as_tensors: bool = False
-) -> list[Format]:
-    """Several runs share the widest of their schemas, with a column that tells their rows apart."""
-    formats = [_make_format(run, name, policy, as_tensors) for run in runs]
-    if name in _WITH_ADDED_COLUMNS and any(run.manifest.parts for run in runs):
-        for export_format in formats:
-            export_format.schema = export_format.schema.append(SOURCE)
-    if len(runs) == 1:
-        return formats
-    if name not in _FOR_SEVERAL_RUNS:
-        raise ConfigError(f"{name} takes one run; several can be exported as {', '.join(_FOR_SEVERAL_RUNS)}")
-    run_ids = [run.manifest.origin or run.manifest.run_id for run in runs]
-    for run, run_id in zip(runs, run_ids, strict=True):
-        if run_ids.count(run_id) > 1:
-            raise ConfigError(f"{run.folder} is given twice, or is a copy or a rescore of another of the runs")
-    if name in _WITH_ADDED_COLUMNS:
-        schema = max((export_format.schema for export_format in formats), key=len).append(RUN_ID)
-        for export_format in formats:
-            export_format.schema = schema
-    return formats
-
-
-def _make_format(run: StoredRun, name: str, policy: Mapping[str, Any], as_tensors: bool) -> Format:
-    if name not in FORMATS:
-        raise ConfigError(f'unknown format "{name}". {suggest(name, FORMATS)}')
-    format_class = FORMATS[name]
-    if issubclass(format_class, Chats):
-        return format_class(run, validate(PlaySettings, policy))
-    if policy:
-        raise ConfigError("--set is for sft and dpo, where it says how scripted episodes are rendered")
-    return Transitions(run, as_tensors) if format_class is Transitions else format_class(run)
-
-
-def _check_options(format_: Format, best: int | None, test_share: float | None, pass_rule: PassRule | None) -> None:
-    if best and format_.wants_pairs:
-        raise ConfigError("--best cannot be used with dpo, which pairs each group's best with its worst")
-    if best and isinstance(format_, TaskExport):
-        raise ConfigError("--best cannot be used with tasks, whose figures are of all of a task's episodes")
-    if test_share is not None and isinstance(format_, RunCopy):
-        raise ConfigError("--test-share cannot be used with run")
-    if pass_rule not in (None, PassRule()) and not isinstance(format_, TaskExport):
-        raise ConfigError("--pass-reward and --pass-grader are for the format tasks")
-
-
-def _still_barred(export_format: Format, name: str, include: Sequence[str]) -> list[str]:
-    """What the format bars, less what `--include` lets in."""
-    allowable = [str(reason) for reason in export_format.allowable]
-    if unknown := sorted(set(include) - set(allowable)):
-        raise ConfigError(f'{name} cannot include "{unknown[0]}". {suggest(unknown[0], allowable)}')
-    return [reason for reason in export_format.barred if reason not in include]
+def _total(counters: Iterable[Counter[str]]) -> Counter[str]:
+    return sum(counters, Counter())
 
 
 def _output_paths(runs: Sequence[StoredRun], output: str, test_share: float | None) -> list[Path]:
@@ -237,15 +205,20 @@ def _open(export_format: Format, path: Path) -> Output:
         raise ConfigError(f"the output {path} cannot be written: {error.strerror or error}") from None
 
 
-def _write_chosen(
-    selection: Selection, best: int | None, export_format: Format, outputs: list[Output], test_share: float | None
-) -> None:
-    choices = selection.choose(best, advantages=export_format.wants_advantages, pairs=export_format.wants_pairs)
-    for choice in choices:
-        parts = [choice] if test_share is None else _split(choice, test_share)
-        for output, part in zip(outputs, parts, strict=True):
-            if part is not None:
-                _write_part(export_format, part, output)
+def _write_run(export_format: Format, outputs: list[Output]) -> Selection:
+    """Returns the selection, for its counts."""
+    options = export_format.options
+    with scratch_database() as database:
+        selection = export_format.select(database)
+        choices = selection.choose(
+            options.best, advantages=export_format.wants_advantages, pairs=export_format.wants_pairs
+        )
+        for choice in choices:
+            parts = [choice] if options.test_share is None else _split(choice, options.test_share)
+            for output, part in zip(outputs, parts, strict=True):
+                if part is not None:
+                    _write_part(export_format, part, output)
+    return selection
 
 
 def _write_part(export_format: Format, choice: Choice, output: Output) -> None:

@@ -8,12 +8,14 @@ from typing import Any
 import pyarrow as pa
 
 from rollmill.environments.outcomes import Flag
+from rollmill.runtime.analysis.database import Database
 from rollmill.runtime.dataset.reader import StoredRun
 from rollmill.runtime.dataset.row_decoder import episodes_in
 from rollmill.runtime.dataset.schema import ShardKind, conform
 from rollmill.runtime.exports.files import Output, Rows, table_file
+from rollmill.runtime.exports.options import Options
 from rollmill.runtime.exports.reasons import Reason
-from rollmill.runtime.exports.selection import Choice
+from rollmill.runtime.exports.selection import Choice, Selection
 from rollmill.runtime.rollouts import Rollout
 
 UNSAFE = (Reason.UNGRADED, Flag.CUT_GENERATION, Flag.FALLBACK_ACTION)
@@ -48,10 +50,16 @@ class Format:
     wants_advantages = False
     wants_pairs = False
     """Whether it takes only the best and the worst episode of each group."""
+    takes_several_runs = False
+    gains_columns = False
+    """Whether its rows get SOURCE for a mixture, and RUN_ID for several runs."""
 
-    def __init__(self, run: StoredRun) -> None:
-        """Raises ConfigError if the run cannot be exported in this format."""
+    def __init__(self, run: StoredRun, options: Options) -> None:
+        """Raises ConfigError if the run cannot be exported in this format, or with these options."""
         self.run = run
+        self.options = options
+        self.warning: str | None = None
+        """For the user, once the export is written."""
         self.left_out: Counter[str] = Counter()
         # These two count only the episodes that are exported.
         self.flags: Counter[str] = Counter()
@@ -60,6 +68,11 @@ class Format:
         """Those of the exported calls that were not their episode's first."""
         self.joined_calls = 0
         """Those of them that went into the row of an earlier call."""
+
+    def select(self, database: Database) -> Selection:
+        """The episodes that pass `--where`, and are not barred. `export` calls this once, before `rows`."""
+        barred = [reason for reason in self.barred if reason not in self.options.include]
+        return Selection(self.run, database, self.options.where, barred)
 
     def open(self, path: Path) -> Output:
         """`export` calls this once for each output, before any rows. Raises ConfigError or OSError."""
@@ -123,8 +136,8 @@ class Episodes(Format):
     barred = ()
     allowable = ()
 
-    def __init__(self, run: StoredRun) -> None:
-        super().__init__(run)
+    def __init__(self, run: StoredRun, options: Options) -> None:
+        super().__init__(run, options)
         self.schema = run.schemas.stored[ShardKind.DATA]
 
     def rows(self, choice: Choice) -> Iterator[Rows]:

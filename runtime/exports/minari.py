@@ -21,6 +21,7 @@ from rollmill.runtime.dataset.spaces import SpaceSpec, members_of
 from rollmill.runtime.exports.files import Output, Rows
 from rollmill.runtime.exports.format import Format, LeftOut
 from rollmill.runtime.exports.minari_infos import stacked_infos
+from rollmill.runtime.exports.options import Options
 from rollmill.runtime.exports.reasons import Reason
 from rollmill.runtime.rollouts import Rollout
 
@@ -36,8 +37,8 @@ _DATASETS_PATH_VARIABLE = "MINARI_DATASETS_PATH"
 class Minari(Format):
     """A row is a whole episode. Its frames stay compressed until it is written, so only one is decoded at a time."""
 
-    def __init__(self, run: StoredRun) -> None:
-        super().__init__(run)
+    def __init__(self, run: StoredRun, options: Options) -> None:
+        super().__init__(run, options)
         spaces = run.manifest.spaces
         if not (_is_standard(spaces.observation) and _is_standard(spaces.action)):
             raise ConfigError(

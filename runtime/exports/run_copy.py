@@ -17,17 +17,20 @@ from rollmill.runtime.dataset.shards import write_shard
 from rollmill.runtime.dataset.sink import SHARD_BYTES
 from rollmill.runtime.exports.files import Output, Rows
 from rollmill.runtime.exports.format import Episodes
+from rollmill.runtime.exports.options import Options
 
 
 class RunCopy(Episodes):
     """It keeps the source's format, columns and spending, and leaves out its errors and logs."""
 
-    def __init__(self, run: StoredRun) -> None:
+    def __init__(self, run: StoredRun, options: Options) -> None:
+        if options.test_share is not None:
+            raise ConfigError("--test-share cannot be used with run")
         if run.manifest.is_collected:
             raise ConfigError("a Collector's output has no plan to finish; use --format episodes")
         if run.manifest.is_rescored:
             raise ConfigError("a rescored run cannot be resumed by its config; use --format episodes")
-        super().__init__(run)
+        super().__init__(run, options)
 
     def open(self, path: Path) -> Output:
         if path.exists() and (not path.is_dir() or any(path.iterdir())):

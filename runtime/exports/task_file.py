@@ -10,13 +10,14 @@ import pyarrow as pa
 from rollmill.core.errors import ConfigError
 from rollmill.policies.models.responses import scrub_all
 from rollmill.runtime.analysis.database import Database
-from rollmill.runtime.analysis.scores import PassRule, schema_with_merit
+from rollmill.runtime.analysis.scores import schema_with_merit
 from rollmill.runtime.analysis.task_figures import with_figures
 from rollmill.runtime.dataset.reader import StoredRun
 from rollmill.runtime.exports.files import Output, Rows, table_file
 from rollmill.runtime.exports.format import Format
+from rollmill.runtime.exports.options import Options
 from rollmill.runtime.exports.reasons import Reason
-from rollmill.runtime.exports.selection import Choice, WhereFilter
+from rollmill.runtime.exports.selection import Choice, Selection, WhereFilter
 from rollmill.runtime.plan import KEY_COLUMNS
 
 FIGURES = pa.schema(
@@ -44,19 +45,27 @@ _BY_TASK = """
 
 
 class TaskExport(Format):
-    """A row for each task. It chooses tasks and not episodes, so `export` gives it `--where`, and every episode."""
+    """A row for each task. Its `--where` chooses tasks, and not episodes."""
 
     barred = ()
     allowable = ()
 
-    def __init__(self, run: StoredRun) -> None:
-        super().__init__(run)
+    def __init__(self, run: StoredRun, options: Options) -> None:
+        if options.best:
+            raise ConfigError("--best cannot be used with tasks, whose figures are of all of a task's episodes")
+        super().__init__(run, options)
         self._figures: dict[str, dict[str, Any]] = {}
         """By id, for the tasks that are chosen."""
         self._written: set[str] = set()
 
-    def choose_tasks(self, database: Database, where: str | None, rule: PassRule) -> None:
-        """`export` calls this once, before `rows`. Raises ConfigError for a bad option."""
+    def select(self, database: Database) -> Selection:
+        """Every episode, since `rows` leaves out those of the other tasks."""
+        self._choose_tasks(database)
+        return Selection(self.run, database, where=None, barred=())
+
+    def _choose_tasks(self, database: Database) -> None:
+        where = self.options.where
+        rule = self.options.pass_rule
         task_filter = None if where is None else WhereFilter(where, FIGURES)
         schema = schema_with_merit(self.run, _COLUMNS)
         database.create("task_episodes", "FROM batch", schema, rule.batches(self.run, _COLUMNS))

@@ -35,6 +35,8 @@ class Tokens(Format):
     barred = (*UNSAFE, Flag.TOKEN_GAP, Flag.BAD_LOGPROB)
     allowable = (Flag.CUT_GENERATION, Flag.FALLBACK_ACTION)
     wants_advantages = True
+    takes_several_runs = True
+    gains_columns = True
 
     def rows_of(self, episode: Rollout, advantage: float | None, is_best: bool) -> Iterator[dict[str, Any]]:
         sequences = episode.sequences()

@@ -16,6 +16,7 @@ from rollmill.runtime.dataset.reader import StoredRun
 from rollmill.runtime.dataset.spaces import SpaceSpec, members_of
 from rollmill.runtime.exports.files import Output, Rows
 from rollmill.runtime.exports.format import Format
+from rollmill.runtime.exports.options import Options
 from rollmill.runtime.exports.output_columns import OutputColumns
 from rollmill.runtime.exports.reasons import Reason
 from rollmill.runtime.exports.selection import Choice
@@ -28,10 +29,10 @@ MAX_CHUNK_BYTES = 2**20
 class Transitions(Format):
     """Works on Arrow arrays, a chunk of steps at a time, so that no episode is ever decoded whole."""
 
-    def __init__(self, run: StoredRun, as_tensors: bool = False) -> None:
-        """With `as_tensors`, arrays of several axes get Arrow's tensor type, in place of nested lists."""
-        super().__init__(run)
-        self._as_tensors = as_tensors
+    def __init__(self, run: StoredRun, options: Options) -> None:
+        """With `--tensors`, arrays of several axes get Arrow's tensor type, in place of nested lists."""
+        super().__init__(run, options)
+        self._as_tensors = options.as_tensors
         self._spaces = run.manifest.spaces
         self._storage = run.manifest.storage.frames
         row_bytes = 2 * _array_bytes(self._spaces.observation) + _array_bytes(self._spaces.action)

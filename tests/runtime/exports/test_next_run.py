@@ -8,8 +8,8 @@ import pytest
 import rollmill
 from rollmill._cli.formatting import comparison_text
 from rollmill.runtime.analysis.audit import verify
-from rollmill.runtime.analysis.scores import PassRule
 from rollmill.runtime.analysis.paired_runs import compare
+from rollmill.runtime.analysis.scores import PassRule
 from rollmill.runtime.analysis.stats import stats
 from rollmill.runtime.dataset.reader import StoredRun
 from rollmill.runtime.exports.export import export
