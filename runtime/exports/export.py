@@ -160,7 +160,7 @@ def _write(formats: list[Format], paths: list[Path]) -> Exported:
                     writing.callback(opened.close)
                     outputs.append(opened)
                 selections = [_write_run(export_format, outputs) for export_format in formats]
-            left_out = _total(one.left_out for one in (*selections, *formats))
+            left_out = _total(one.left_out for one in selections) + _total(one.left_out for one in formats)
             _publish(outputs, left_out)
     except OSError as error:
         raise RollmillError(f"the export could not be written: {error}") from None
