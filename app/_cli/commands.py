@@ -331,7 +331,7 @@ def rescore(
 ) -> None:
     """Grade a run again, into a new dataset, without running the policy."""
     with exit_codes(), _progress() as progress:
-        from rollmill._api.replay import rescore
+        from rollmill._api.rescore import rescore
         from rollmill.core.execution.background_loop import run_blocking
 
         stored = _open_run(run, skip_damaged)

@@ -3,7 +3,8 @@ import json
 import pytest
 
 import rollmill
-from rollmill._api.replay import replay, rescore
+from rollmill._api.replay import replay
+from rollmill._api.rescore import rescore
 from rollmill.runtime.analysis.audit import verify
 from rollmill.runtime.analysis.stats import stats
 from rollmill.runtime.dataset.reader import StoredRun

@@ -13,7 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rollmill
-from rollmill._api.replay import replay, rescore
+from rollmill._api.replay import replay
+from rollmill._api.rescore import rescore
 from rollmill.runtime.dataset.codecs import OutsideSpace, codec_for
 from rollmill.runtime.dataset.manifest import FrameStorage
 from rollmill.runtime.dataset.reader import StoredRun
