@@ -40,18 +40,8 @@ class LanePlayer:
     def __init__(self) -> None:
         self.thread = PinnedThread()
 
-    def begin(
-        self,
-        lanes: NDArray[np.intp],
-        seeds: Sequence[int],
-        tasks: Sequence[Task],
-        is_evaluation: Sequence[bool],
-        environment: Description,
-    ) -> None:
-        """A new episode has been reset in each lane. Must not raise."""
-        self._begin(NewEpisodes(lanes, seeds, tasks, is_evaluation, environment))
-
-    def _begin(self, new: NewEpisodes) -> None:
+    def begin(self, new: NewEpisodes) -> None:
+        """Must not raise."""
         raise NotImplementedError
 
     def act(self, lanes: NDArray[np.intp], observations: Stack, masks: Sequence[Any] | None) -> Choices:

@@ -71,7 +71,7 @@ class _RandomLanePlayer(LanePlayer):
         super().__init__()
         self._samplers: dict[int, Sampler] = {}
 
-    def _begin(self, new: NewEpisodes) -> None:
+    def begin(self, new: NewEpisodes) -> None:
         for lane, seed in zip(new.lanes.tolist(), new.seeds, strict=True):
             if lane not in self._samplers:
                 self._samplers[lane] = Sampler(new.environment)

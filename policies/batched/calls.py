@@ -55,7 +55,7 @@ class BatchCalls(LanePlayer):
         if state is not None:
             self._lanes["state"] = stacks.map_arrays(np.copy, self._initial_state)
 
-    def _begin(self, new: NewEpisodes) -> None:
+    def begin(self, new: NewEpisodes) -> None:
         self._action_space = new.environment.action_space
         width = len(self._lanes["steps"])
         if new.lanes.max() >= width:

@@ -16,7 +16,7 @@ from rollmill.environments.action_masks import action_mask_of
 from rollmill.environments.outcomes import Flag
 from rollmill.environments.values import Observation
 from rollmill.policies.contract import EpisodeContext, Player
-from rollmill.policies.lane_player import Choices, LanePlayer
+from rollmill.policies.lane_player import Choices, LanePlayer, NewEpisodes
 from rollmill.policies.outputs import WithOutputs
 
 MAX_WAIT_S = 0.005
@@ -92,8 +92,9 @@ class Gatherer:
         for lane, request in requests.items():
             context = request.context
             if request.is_first:
-                arguments = ([context.seed], [context.task], [context.is_evaluation], context.environment)
-                self._lane_player.begin(np.array([lane]), *arguments)
+                lanes = np.array([lane])
+                new = NewEpisodes(lanes, [context.seed], [context.task], [context.is_evaluation], context.environment)
+                self._lane_player.begin(new)
         seen = [request.observation for request in requests.values()]
         observations = stacks.stack(context.environment.observation_space, [one.data for one in seen])
         masks = [action_mask_of(one.data, one.metadata) for one in seen]

@@ -16,7 +16,7 @@ from rollmill.environments.action_masks import action_mask_of
 from rollmill.environments.lanes.contract import Indices, Lanes, Results
 from rollmill.environments.outcomes import Flag
 from rollmill.environments.stacks import Rows, Stack
-from rollmill.policies.lane_player import Choices, LanePlayer
+from rollmill.policies.lane_player import Choices, LanePlayer, NewEpisodes
 from rollmill.runtime.dataset.episode_buffer import encode_info, too_large
 from rollmill.runtime.dataset.json_values import Unstorable
 from rollmill.runtime.dataset.stacked_episodes import LaneEpisode
@@ -109,13 +109,14 @@ class LockstepLoop:
         episodes = self._roster.episodes[lanes].tolist()
         for lane, episode in zip(lanes.tolist(), episodes, strict=True):
             episode.description = self.lanes.environment_in(lane).describe()
-        self._player.begin(
+        new = NewEpisodes(
             lanes,
             [episode.ids.policy_seed for episode in episodes],
             [task_of(episode.job) for episode in episodes],
             [episode.job.key[0] <= EVALUATION_ROUND for episode in episodes],
             episodes[0].description,
         )
+        self._player.begin(new)
 
     def _act(self, lanes: Indices) -> Choices:
         self.stage = Stage.POLICY
