@@ -14,8 +14,8 @@ from math_verify import parse, verify
 from rollmill.environments.answers.matching import Matcher
 from rollmill.environments.answers.math_matching import MathMatcher
 
-Case = tuple[str, str]
-"""A reply, and the expected answer."""
+Case = tuple[str, str, str]
+"""A reply, the expected answer, and the problem."""
 
 
 def spoiled(answer: str, generator: random.Random) -> str | None:
@@ -34,28 +34,28 @@ def cases_in(file: Path) -> tuple[list[Case], list[Case]]:
     for row in map(json.loads, file.read_text("utf-8").splitlines()):
         solution = row.get("solution", row["answer"])
         final = row["answer"].rpartition("#### ")[2]
-        right.append((solution, row["answer"]))
+        problem = row.get("problem") or row["question"]
+        right.append((solution, row["answer"], problem))
         before, found, after = solution.rpartition(final)
         changed = spoiled(final, generator)
         if changed:
             is_marked = found and before.endswith(("boxed{", "#### "))
-            wrong.append(
-                (before + changed + after if is_marked else rf"So it is $\boxed{{{changed}}}$.", row["answer"])
-            )
+            reply = before + changed + after if is_marked else rf"So it is $\boxed{{{changed}}}$."
+            wrong.append((reply, row["answer"], problem))
     return right, wrong
 
 
-def tally(matches: Callable[[str, str], bool], cases: list[Case]) -> str:
+def tally(matches: Callable[[str, str, str], bool], cases: list[Case]) -> str:
     counts: Counter[str] = Counter()
-    for reply, expected in cases:
+    for case in cases:
         try:
-            counts["accepted"] += matches(reply, expected)
+            counts["accepted"] += matches(*case)
         except ValueError:
             counts["ungraded"] += 1
     return f"{counts['accepted']:,} of {len(cases):,} accepted, {counts['ungraded']:,} ungraded"
 
 
-def directly(reply: str, expected: str) -> bool:
+def directly(reply: str, expected: str, problem: str) -> bool:
     return verify(parse(expected if "####" in expected else f"${expected}$"), parse(reply))
 
 
@@ -63,16 +63,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
     math = MathMatcher()
+    numeric = Matcher("numeric")
     graders = {
-        "math": lambda reply, expected: math.submit(reply, expected).result(),
+        "math": lambda reply, expected, problem: math.submit(reply, expected, problem=problem).result(),
         "math-verify, called directly": directly,
-        "numeric": Matcher("numeric").matches,
+        "numeric": lambda reply, expected, problem: numeric.matches(reply, expected),
     }
     for file in parser.parse_args().files:
         right, wrong = cases_in(file)
         print(file.name)
         for name, matches in graders.items():
-            matches("1", "2")  # start-up is not timed
+            matches("1", "2", "")  # start-up is not timed
             started = time.perf_counter()
             results = f"right answers {tally(matches, right)}; wrong answers {tally(matches, wrong)}"
             rate = (len(right) + len(wrong)) / (time.perf_counter() - started)

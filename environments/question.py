@@ -39,6 +39,7 @@ class QuestionEnvironment(Environment):
         elif match != "none":
             self.matcher = Matcher(match, ignore_case, tolerance, extract)
         self._expected: object = None
+        self._question: object = None
         if type(self) is QuestionEnvironment:  # a subclass makes its own promises
             self.inline = match != "math"
             self.reusable = True
@@ -52,7 +53,8 @@ class QuestionEnvironment(Environment):
         task = task or {}
         self.preflight_task(task)
         self._expected = task.get("answer")
-        return Observation(question_in(task["prompt"]))
+        self._question = question_in(task["prompt"])
+        return Observation(self._question)
 
     def step(self, action: Any) -> Observation:
         if self.matcher is None:
@@ -63,8 +65,9 @@ class QuestionEnvironment(Environment):
         notes.answer = answer.text if answer else None
         try:
             if isinstance(self.matcher, MathMatcher):
+                verdict = self.matcher.submit(reply, self._expected, is_cut=notes.is_reply_cut, problem=self._question)
                 with queueing():
-                    is_correct = self.matcher.submit(reply, self._expected, is_cut=notes.is_reply_cut).result()
+                    is_correct = verdict.result()
             else:
                 is_correct = self.matcher.matches(reply, self._expected, is_cut=notes.is_reply_cut)
         except ValueError as error:  # a reward of NaN leaves the episode ungraded

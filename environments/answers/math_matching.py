@@ -10,6 +10,7 @@ from rollmill.core.errors import ConfigError
 from rollmill.core.execution.background_loop import in_background
 from rollmill.environments.answers.extraction import Answer, Extractor, marked_answer
 from rollmill.environments.answers.matching import expected_texts
+from rollmill.environments.answers.math_copies import is_copy
 from rollmill.environments.answers.math_literals import is_literal, matches_literal
 from rollmill.environments.answers.math_pool import MathPool
 from rollmill.environments.answers.math_reading import expected_formula, given_formula, without_unit_letter
@@ -37,23 +38,26 @@ class MathMatcher:
             return None
         return answer
 
-    def submit(self, reply: str | None, expected: object, *, is_cut: bool = False) -> Future[bool]:
+    def submit(
+        self, reply: str | None, expected: object, *, is_cut: bool = False, problem: object = None
+    ) -> Future[bool]:
         """Whether the reply matches. This or its result raises ValueError if `expected` gives nothing to judge by."""
         answer = self.answer_in(reply, is_cut=is_cut)
         options = [_result_of(text) for text in expected_texts(expected)]
-        return in_background(self._matches_any(answer, _formula_of(answer), options))
+        problem_text = problem if isinstance(problem, str) else ""
+        return in_background(self._matches_any(answer, _formula_of(answer), options, problem_text))
 
-    async def _matches_any(self, answer: Answer | None, given: str | None, options: list[str]) -> bool:
-        verdicts = [await self._matches(answer, given, option) for option in options]
+    async def _matches_any(self, answer: Answer | None, given: str | None, options: list[str], problem: str) -> bool:
+        verdicts = [await self._matches(answer, given, option, problem) for option in options]
         return any(verdicts)
 
-    async def _matches(self, answer: Answer | None, given: str | None, expected: str) -> bool:
+    async def _matches(self, answer: Answer | None, given: str | None, expected: str, problem: str) -> bool:
         if is_literal(expected):
             return answer is not None and matches_literal(answer.text[-MAX_ANSWER_CHARACTERS:], expected)
         wanted = expected_formula(expected)
         if wanted is None:
             raise ValueError(f"math cannot read the expected answer {expected!r:.80} as one formula")
-        if given is None:
+        if given is None or is_copy(given, wanted, problem):
             return await self._pool.compare(wanted, None, self._timeout)
         wanted_amount = without_unit_letter(wanted, other=given)
         given_amount = without_unit_letter(given, other=wanted)

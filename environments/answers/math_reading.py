@@ -74,6 +74,13 @@ def expected_formula(text: str) -> str | None:
     return _formula(text, lists[0])
 
 
+def every_formula(text: str) -> list[str]:
+    """The LaTeX of each formula in a text, such as a problem."""
+    text = _prepared(text, is_marked=False)
+    formulas = (as_latex(text[span.start : span.end]) for span in formulas_in(text))
+    return [formula for formula in formulas if formula]
+
+
 def without_unit_letter(formula: str, other: str) -> str:
     """The `m` of `5 m` may be a unit or a variable. It is a unit if the other formula has no variable."""
     with_unit = _UNIT_LETTERS.fullmatch(formula)

@@ -14,7 +14,7 @@ from rollmill.environments.answers.matching import Matcher
 from rollmill.environments.answers.math_matching import MathMatcher
 from rollmill.environments.blocking import has_attribute
 from rollmill.environments.outcomes import Flag
-from rollmill.environments.question import answer_in
+from rollmill.environments.question import answer_in, question_in
 from rollmill.environments.sandbox.contract import FileRefused
 from rollmill.environments.sandbox.workspace import MOUNT
 from rollmill.environments.terminal.actions import terminal_of
@@ -156,9 +156,11 @@ class Math(_Expecting):
 
     async def grade(self, episode: Rollout, task: Task) -> float:
         is_cut = _is_last_reply_cut(episode)
+        reply = final_answer(episode)
+        problem = question_in(task.get("prompt"))
         # A comparison has a limit of its own, and the wait for it is not this episode's doing.
         with _blaming_the_task(), queueing():
-            comparison = self.matcher.submit(final_answer(episode), self._expected_in(task), is_cut=is_cut)
+            comparison = self.matcher.submit(reply, self._expected_in(task), is_cut=is_cut, problem=problem)
             return float(await asyncio.wrap_future(comparison))
 
 

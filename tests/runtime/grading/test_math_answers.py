@@ -35,6 +35,38 @@ def test_math_compares_by_meaning(bubblewrap, reply, expected, is_right):
     assert MathMatcher().submit(reply, expected).result() is is_right
 
 
+@pytest.mark.parametrize(
+    ("problem", "reply", "expected", "is_right"),
+    [
+        (r"Simplify $\sqrt{12}$.", r"I cannot simplify $\sqrt{12}$.", r"2\sqrt3", False),
+        (r"Simplify $\sqrt{12}$.", r"\boxed{sqrt(12)}", r"2\sqrt3", False),
+        (r"Simplify $\sqrt{12}$.", r"\boxed{\sqrt{12} = 2\sqrt{3}}", r"2\sqrt3", True),
+        (r"Simplify $\sqrt{12}$.", r"\boxed{\sqrt{12}}", [r"2\sqrt3", r"\sqrt{12}"], True),
+        (r"What is \[\dfrac14 + \dfrac{1}{4}?\]", r"\boxed{1/4+1/4}", r"\frac12", False),
+        (r"What is $\left(2\cdot 3\right)^2$?", r"\boxed{(2 \times 3)^{2}}", "36", False),
+        (r"Reduce $\frac{6}{8}$.", r"\boxed{\frac68}", r"\frac34", False),
+        ("Factor $x^2-1$.", r"\boxed{x^2 - 1}", "(x-1)(x+1)", False),
+        ("Solve $x^2 < 4$.", r"\boxed{x^2 < 4}", "(-2, 2)", False),
+        ("Solve $x^2 < 4$.", r"\boxed{-2 < x < 2}", "(-2, 2)", True),
+        (r"Which is greater, $1+\sqrt2$ or $2$?", r"\boxed{1+\sqrt2}", r"\sqrt{2}+1", True),
+        ("Reflect $y = x^2 + 1$ in the y-axis.", r"\boxed{y = x^2+1}", "x^2+1", True),
+        (r"A coin shows heads with chance $\frac12$. And tails?", r"\boxed{\frac12}", "0.5", True),
+        ("It costs $12.00, and 20% is tax. What do I pay?", r"\boxed{12.00}", "12", True),
+        ("If $x = 3.0$, what is $|x|$?", r"\boxed{x = 3.0}", "3", True),
+    ],
+)
+def test_a_copy_of_the_problem_is_no_answer(bubblewrap, problem, reply, expected, is_right):
+    assert MathMatcher().submit(reply, expected, problem=problem).result() is is_right
+
+
+@pytest.mark.parametrize("keys", [{"graders": ["math"]}, {"environment": {"type": "question", "match": "math"}}])
+def test_a_policy_that_repeats_its_prompt_earns_nothing(collect, bubblewrap, tmp_path, keys):
+    prompts = ["Compute $3^2$.", [{"role": "user", "content": "Compute $3^2$."}], "Repeat $9$."]
+    tasks = write_tasks(tmp_path, [{"prompt": prompt, "answer": "9"} for prompt in prompts])
+    _, episodes = collect(**{"environment": "question"} | keys, policy=lambda prompt: prompt, tasks=tasks)
+    assert [episode.total_reward for episode in episodes] == [0, 0, 1]
+
+
 def test_an_expected_answer_with_no_math_is_not_graded(bubblewrap):
     with pytest.raises(ValueError, match="cannot read the expected answer"):
         MathMatcher().submit(None, "see the figure above").result()
