@@ -1,9 +1,11 @@
 import itertools
 import json
+import os
 import re
 import runpy
 import shlex
 import shutil
+import subprocess
 
 import jsonschema
 import pytest
@@ -12,7 +14,7 @@ import yaml
 import rollmill
 from rollmill._cli.catalogue import config_schema
 from support import images
-from support.coding import FIX, make_repository
+from support.coding import FIX
 from support.mock_model import completion, tool_calls
 from support.tools import ROOT, cli
 
@@ -117,7 +119,7 @@ def test_the_math_guide_goes_from_a_public_file_to_the_next_runs_tasks(tmp_path,
         if "sqrt" not in prompt:
             return r"<think>Easy.</think>It is \boxed{0.5}"
         is_lucky = request["seed"] % 2
-        return r"\boxed{\sqrt{12}}" if is_lucky else completion("<think>Perhaps", "length")
+        return r"\boxed{2\sqrt3}" if is_lucky else completion("<think>Perhaps", "length")
 
     (config,) = blocks("yaml", "math.md")
     config = config.replace("my-model", "mock")
@@ -145,7 +147,9 @@ def test_the_coding_guide_goes_from_a_repository_to_a_sound_task_set(tmp_path, m
         return tool_calls(("execute", {"command": next(commands)}))
 
     tasks, config, harbor = blocks("yaml", "coding.md")
-    make_repository(tmp_path / "sums")
+    *making_the_repository, _building_the_image = blocks("sh", "coding.md")[0].splitlines()
+    author = {f"GIT_{role}_{key}": "test" for role in ("AUTHOR", "COMMITTER") for key in ("NAME", "EMAIL")}
+    subprocess.run(["sh", "-ec", "\n".join(making_the_repository)], cwd=tmp_path, env=os.environ | author, check=True)
     (tmp_path / "bugs.yaml").write_text(tasks)
     config = config.replace("localhost/my-python", images.BASE).replace("my-model", "mock")
     (tmp_path / "coding.yaml").write_text(config.replace("http://127.0.0.1:8000/v1", mock_models(default=answer).url))
