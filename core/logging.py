@@ -45,9 +45,10 @@ def episode_label(key: tuple[int, int, int]) -> str:
 def format_event(event: Mapping[str, Any]) -> str:
     """A log line's event and details, for a person."""
     title = str(event.get("event")).replace("_", " ")
-    unlabelled_keys = ("event", "level", "timestamp", "run", "cause", "advice")
+    sentence_keys = ("error", "cause", "effect", "advice")
+    unlabelled_keys = ("event", "level", "timestamp", "run", *sentence_keys)
     details = [f"{key} {value}" for key, value in event.items() if key not in unlabelled_keys and value != "driver"]
-    clauses = [", ".join(details), event.get("cause"), event.get("advice")]
+    clauses = [", ".join(details), *map(event.get, sentence_keys)]
     text = "; ".join(str(clause) for clause in clauses if clause)
     return f"{title}: {text}" if text else title
 

@@ -26,6 +26,7 @@ MAX_WAITING_IN_DRIVER = 128 * 2**20  # over all nodes
 MAX_WRITES = 16  # at once, and no more than one for each node
 MIN_FLUSH_INTERVAL_S = 5.0
 MAX_FLUSH_INTERVAL_S = 50.0
+WARN_OF_SLOW_SHARD_S = 30.0
 
 
 class Sink:
@@ -144,7 +145,11 @@ class Sink:
 
     async def _write_episodes(self, parcels: list[Parcel]) -> None:
         started = time.monotonic()
-        staged = await self.writer.stage(parcels)
+        warning = asyncio.get_running_loop().call_later(WARN_OF_SLOW_SHARD_S, _warn_of_slow_shard)
+        try:
+            staged = await self.writer.stage(parcels)
+        finally:
+            warning.cancel()
         for parcel in staged.lost:
             self.totals.exclude(parcel.totals)
             self._play_again(parcel, parcel.keys)
@@ -177,3 +182,8 @@ class Sink:
         """Write no more. The first cause is the one that is kept."""
         if self.failure is None:
             self.failure = redact(f"the output could not be written: {error}")
+
+
+def _warn_of_slow_shard() -> None:
+    cause = f"a node or the output has taken over {WARN_OF_SLOW_SHARD_S:g} s"
+    log.warning("waiting_for_a_shard", cause=cause, effect="its episodes are not saved yet, and the run may pause")

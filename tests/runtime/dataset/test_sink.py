@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 from rollmill.actors import writer_pool
 from rollmill.actors.writer_pool import WriterActors
+from rollmill.core.logging import LogDestination, current_destination
 from rollmill.runtime.config import Limits
 from rollmill.runtime.dataset import sink as sink_module
 from rollmill.runtime.dataset.folder import RunFolder
@@ -106,6 +107,23 @@ async def test_actors_wait_while_the_writers_are_behind(tmp_path, monkeypatch):
     await third
     await sink.flush()
     assert sorted(shards_in(tmp_path)) == [[0], [1], [2]]
+
+
+async def test_a_shard_that_takes_long_gets_a_warning(tmp_path, monkeypatch):
+    sink = sink_in(tmp_path, Plan(10, 1))
+    has_warned = asyncio.Event()
+    stage = sink.writer.stage
+
+    async def stage_late(parcels):
+        await has_warned.wait()
+        return await stage(parcels)
+
+    sink.writer.stage = stage_late
+    monkeypatch.setattr(sink_module, "WARN_OF_SLOW_SHARD_S", 0)
+    current_destination.set(LogDestination(lambda line: "waiting_for_a_shard" in line and has_warned.set(), {}))
+    await sink.add_episodes(parcel_of([0], "a"))
+    await asyncio.wait_for(sink.flush(), 60)
+    assert shards_in(tmp_path) == [[0]]
 
 
 class Cluster:
