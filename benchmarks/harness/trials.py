@@ -4,11 +4,11 @@ import contextlib
 import ctypes
 import json
 import os
-import select
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -63,9 +63,10 @@ def launch(command: Sequence[object], variables: Mapping[str, str] = {}, *, with
         process = subprocess.Popen(
             line, cwd=folder, env={**os.environ, **variables}, stdout=out, stderr=err, start_new_session=True
         )
-        exited = os.pidfd_open(process.pid)
+        waiter = threading.Thread(target=os.waitid, args=(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT))
+        waiter.start()
         try:
-            while not _is_readable(exited) and time.time() < started + _PATIENCE:
+            while not _ends_soon(waiter) and time.time() < started + _PATIENCE:
                 is_due = with_memory and (before := time.time()) >= next_memory_sample
                 _sample(bystanders, trial, is_due)
                 if is_due:  # the reading locks a process's memory map, so it may take a fiftieth of the time at most
@@ -73,8 +74,8 @@ def launch(command: Sequence[object], variables: Mapping[str, str] = {}, *, with
             trial.launch_to_exit = time.time() - started
             _sample(bystanders, trial, with_memory=False)
         finally:
-            os.close(exited)
             os.killpg(process.pid, signal.SIGKILL)  # before it is reaped, while the group's id is still its own
+            waiter.join()
             _, status, usage = os.wait4(process.pid, 0)
             code = process.returncode = os.waitstatus_to_exitcode(status)
             trial.peak_rss = 1024 * usage.ru_maxrss
@@ -87,8 +88,9 @@ def launch(command: Sequence[object], variables: Mapping[str, str] = {}, *, with
     return trial
 
 
-def _is_readable(descriptor: int) -> bool:
-    return bool(select.select([descriptor], [], [], _SAMPLE_EVERY)[0])
+def _ends_soon(waiter: threading.Thread) -> bool:
+    waiter.join(_SAMPLE_EVERY)
+    return not waiter.is_alive()
 
 
 def _end_orphans(bystanders: set[psutil.Process]) -> None:
