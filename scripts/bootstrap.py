@@ -50,5 +50,9 @@ if __name__ == "__main__":
     with Path(__file__).open() as lock:
         # A second call waits for the first, and then finds the install up to date. NFS may refuse the lock.
         with contextlib.suppress(OSError):
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                print("Waiting for another install in this checkout", file=sys.stderr, flush=True)
+                fcntl.flock(lock, fcntl.LOCK_EX)
         main()
