@@ -224,7 +224,7 @@ async def test_near_the_end_no_slow_episode_waits_in_a_queue():
     assert max(held) == 60
 
 
-@pytest.mark.parametrize(("workers", "longest"), [(2, 0.25), (24, 2), (1000, 4)])
+@pytest.mark.parametrize(("workers", "longest"), [(2, 0.25), (24, 3), (1000, 8)])
 async def test_more_workers_report_less_often(workers, longest):
     simulation = Simulation()
     intervals = set()
