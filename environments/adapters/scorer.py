@@ -24,7 +24,7 @@ MAX_DATASETS_KEPT = 200
 
 _VERDICT_FD = 3
 _NAMES = "sqrt|exp|log|ln|abs|Abs|pi|(?:a|arc)?(?:sin|cos|tan|cot|sec|csc)h?|[A-Za-z]"
-_FORMULA = re.compile(rf"(?:[-+*/^(),\s]|\d++\.?+\d*+|\.\d++|(?:{_NAMES})\b)*+")
+_FORMULA = re.compile(rf"(?>(?:[-+*/^(),\s]|\d++\.?+\d*+|\.\d++|(?:{_NAMES})\b)*)")
 
 
 class Verdict(NamedTuple):

@@ -21,7 +21,7 @@ IMAGINED_OBSERVATION = re.compile(r"\n\**Observation\**:")
 """Where a model goes on to write the environment's part too. What came before is complete, and the rest is ignored."""
 
 _OBJECT_START = re.compile(r"""\{\s*+(?:"[^"\n]{0,200}+"|'[^'\n]{0,200}+'|(?P<bare_key>\w++))\s*+:""")
-_STRING_OR_BRACE = re.compile(r'"(?:[^"\\]|\\.)*+"?|[{}]', re.DOTALL)
+_STRING_OR_BRACE = re.compile(r'"(?>(?:[^"\\]++|\\.)*)"?|[{}]', re.DOTALL)
 _KEY = re.compile(r"""[{,]\s*+["']?([\w-]++)["']?\s*+:""")
 _NOTHING_BUT_MARKUP = re.compile(r"\s*+(?:```\w*+|<tool_call>)?[\s\[]*+")
 _PLACEHOLDERS = ("...", "…", "<")

@@ -18,7 +18,8 @@ _BLANK = re.compile(r"\s*+")
 _NUMBER = re.compile(r"\d+")
 _LINE = re.compile(r"[^\n]+")
 _LINE_LABEL = re.compile(
-    r"(?P<margin>(?:[ \t#*_>`-]|\d{1,2}\. )*+)(?P<word>action input|action|final answer|thought|observation|question)"
+    r"(?P<margin>(?>(?:[ \t#*_>`-]|\d{1,2}\. )*))"
+    r"(?P<word>action input|action|final answer|thought|observation|question)"
     r"(?: \d{1,3})?[*_]{0,2}[ \t]{0,2}:(?:\*\*|__)?[ \t]*",
     re.IGNORECASE,
 )

@@ -53,9 +53,9 @@ _OPENING = re.compile("|".join(f"({form.opening})" for form in _FORMS))
 _CLOSINGS = [re.compile(form.closing) for form in _FORMS]
 _ANY_TAG = re.compile("|".join(f"{form.opening}|{form.closing}" for form in _FORMS))
 _QUOTATION = (
-    r"^[ \t]*+```[^`\n]*+\n(?:(?![ \t]*+```)[^\n]*+\n)*+[ \t]*+```+[ \t\r]*+$"
+    r"^[ \t]*+```[^`\n]*+\n(?>(?:(?![ \t]*+```)[^\n]*+\n)*)[ \t]*+```+[ \t\r]*+$"
     r"|(?<!`)`[^`\n]++`(?!`)"
-    r'|(?<![\w\\])[rbf]?"(?:[^"\\\n]|\\.)*+"(?!\w)'
+    r'|(?<![\w\\])[rbf]?"(?>(?:[^"\\\n]++|\\.)*)"(?!\w)'
     r"|(?<!\w)[rbf]?'[^'\n]*+'(?!\w)"
 )
 _QUOTATION_OR_TAG = re.compile(rf"{_QUOTATION}|(?P<tag>{_ANY_TAG.pattern})", re.MULTILINE)

@@ -14,7 +14,7 @@ from rollmill.runtime.tasks.text_file import Rows, TextFile, TextStream
 _CHUNK_CHARACTERS = 2**20
 _SPACE = re.compile(r"[\s\ufeff]*")
 _LIST_OF_OBJECTS = re.compile(r"\ufeff?\s*\[\s*\{")
-_UNCLOSED_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+\\?', re.DOTALL)
+_UNCLOSED_STRING = re.compile(r'"(?>(?:[^"\\]++|\\.)*)\\?', re.DOTALL)
 # The parser blames a cut token, such as `-Infinity`, on its first character, which is at most this far back.
 _MAX_TOKEN_LENGTH = 16
 

@@ -41,7 +41,8 @@ async def play_on_a_small_disk(folder):
 
     builder = {"prompt": "sleep 0.05; head -c 1100000 /dev/zero > out; sleep 0.4", "check": "test -s $WORKSPACE/out"}
     run = await play([{"prompt": f"sleep 0.2; {FILL}", "check": "false"}, builder, builder])
-    assert [(e.task_index, e.total_reward, e.attempts) for e in run.played] == [(1, 1, 1), (2, 1, 1)]
+    outcomes = [(e.task_index, e.total_reward, e.attempts) for e in run.played]
+    assert outcomes == [(1, 1, 1), (2, 1, 1)], (outcomes, run.failures, run.stopped)
 
     run = await play(tasks, max_workspace_size=2**20)
     assert [(e.total_reward, e.attempts) for e in run.played] == [(0, 1), *[(1, 1)] * 5]
