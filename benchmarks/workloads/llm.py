@@ -93,16 +93,23 @@ def multitude() -> Iterator[Figure]:
         config["policy"]["base_url"] = [server.url for server in servers]
         config["resources"]["actors"] = 4
         ours, dataset = rollmill_run(config, with_memory=True)
+        calls = [call for server in servers for call in server.take_calls()]
     assert not dataset.failed_attempts
+    busy = _mean_in_flight(calls, ours.began + 3 * latency, dataset.last_start)
     yield Figure("50,000 in flight, against the ideal", ours.rate, in_flight / latency, "calls/s", at_least=0.9)
-    yield Figure("50,000 in flight, memory, against 10 GB", ours.peak_bytes / 1e6, 10_000, "MB")
+    yield Figure("50,000 in flight, once under way, against the ideal", busy / latency, in_flight / latency, "calls/s")
+    yield Figure("50,000 in flight, memory, against 10 GB", ours.peak_bytes / 1e6, 10_000, "MB", at_most=1)
+
+
+def _mean_in_flight(calls: list[tuple[float, float]], start: float, end: float) -> float:
+    return sum(max(0, min(answered, end) - max(arrived, start)) for arrived, answered in calls) / (end - start)
 
 
 def long_tail() -> Iterator[Figure]:
     with mock.serving(0.2, spread=1) as server:
         _, dataset = rollmill_run(_config(server, 20 * _IN_FLIGHT, _IN_FLIGHT, "LongTailedDoors"))
-        calls, end = server.take_calls(), dataset.last_start
-    busy = sum(max(0, min(answered, end) - arrived) for arrived, answered in calls) / (end - min(calls)[0])
+        calls = server.take_calls()
+    busy = _mean_in_flight(calls, min(calls)[0], dataset.last_start)
     yield Figure("Long tails, against every slot busy", busy, _IN_FLIGHT, "calls in flight", at_least=0.95)
 
 
