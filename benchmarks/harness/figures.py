@@ -4,10 +4,12 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+CPU_PER_STEP = "µs a step"
+
 
 @dataclass(frozen=True, slots=True)
 class Figure:
-    """rollmill's amount over another's, from one round. Higher is better unless there is an `at_most`."""
+    """rollmill's amount over another's, from one round. Higher is better, unless it has an `at_most` or is CPU time."""
 
     name: str
     ours: float
@@ -34,6 +36,13 @@ class Series:
     @property
     def ratio(self) -> float:
         return statistics.median(self.ratios)
+
+    @property
+    def speeds(self) -> list[float]:
+        """rollmill's speed over the other's, in each round. Empty if the figure is not about speed."""
+        if self.figure.unit == CPU_PER_STEP:
+            return [1 / ratio for ratio in self.ratios]
+        return self.ratios if self.figure.at_most is None else []
 
     @property
     def is_met(self) -> bool:

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness import peers
-from harness.figures import Figure
+from harness.figures import CPU_PER_STEP, Figure
 from harness.trials import CONTENDERS, ROOT, contender, rollmill_run
 
-_UNIT = "µs a step"
 _SECONDS = 4
 _WIDTH = 256
 PONG = {
@@ -37,21 +36,21 @@ def network() -> Iterator[Figure]:
     policy = f"{CONTENDERS}/networks.py:ActorCritic"
     theirs = _theirs("sb3", "CartPole-v1", _WIDTH)
     ours = _ours({"type": "gymnasium", "id": "CartPole-v1"}, policy, 80_000, _WIDTH)
-    yield Figure("CartPole with a network, against Stable-Baselines3", ours, theirs, _UNIT, at_most=1)
+    yield Figure("CartPole with a network, against Stable-Baselines3", ours, theirs, CPU_PER_STEP, at_most=1)
     example = {"type": f"{ROOT}/examples/numpy_cartpole.py:CartPole"}
     ours = _ours(example, policy, 300_000, _WIDTH)
-    yield Figure("The same on the example vector environment", ours, theirs, _UNIT, at_most=0.2)
+    yield Figure("The same on the example vector environment", ours, theirs, CPU_PER_STEP, at_most=0.2)
     ours = _ours(example, policy, 400_000, 4 * _WIDTH)
     theirs = _theirs("sb3", "CartPole-v1", 4 * _WIDTH)
-    yield Figure("The same, 1,024 wide", ours, theirs, _UNIT, at_most=0.2)
+    yield Figure("The same, 1,024 wide", ours, theirs, CPU_PER_STEP, at_most=0.2)
     ours = _ours(example, "random", 300_000, _WIDTH)
-    yield Figure("The example, random, against EnvPool", ours, _theirs("envpool", "CartPole-v1", _WIDTH), _UNIT)
+    yield Figure("The example, random, against EnvPool", ours, _theirs("envpool", "CartPole-v1", _WIDTH), CPU_PER_STEP)
 
 
 def simulators() -> Iterator[Figure]:
     ours = _ours({"type": "gymnasium", "id": "HalfCheetah-v5"}, "random", 256)
-    yield Figure("HalfCheetah, against a bare loop", ours, _theirs("bare", "HalfCheetah-v5"), _UNIT, at_most=1.3)
-    yield Figure("HalfCheetah, against EnvPool", ours, _theirs("envpool", "HalfCheetah-v5", 16), _UNIT)
+    yield Figure("HalfCheetah, against a bare loop", ours, _theirs("bare", "HalfCheetah-v5"), CPU_PER_STEP, at_most=1.3)
+    yield Figure("HalfCheetah, against EnvPool", ours, _theirs("envpool", "HalfCheetah-v5", 16), CPU_PER_STEP)
     ours = _ours(PONG, "random", 48, 4)
-    yield Figure("Stacked Pong, against a bare loop", ours, _theirs("bare", "ALE/Pong-v5"), _UNIT, at_most=1.4)
-    yield Figure("Stacked Pong, against EnvPool", ours, _theirs("envpool", "ALE/Pong-v5", 4), _UNIT)
+    yield Figure("Stacked Pong, against a bare loop", ours, _theirs("bare", "ALE/Pong-v5"), CPU_PER_STEP, at_most=1.4)
+    yield Figure("Stacked Pong, against EnvPool", ours, _theirs("envpool", "ALE/Pong-v5", 4), CPU_PER_STEP)

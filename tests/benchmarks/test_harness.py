@@ -47,3 +47,15 @@ def test_stored_tokens_grow_linearly_with_turns():
     command = [sys.executable, ROOT / "benchmarks" / "compare.py", "tokens"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=240)
     assert (result.returncode, result.stdout.count("≤ 1.05 |")) == (0, 2), result
+
+
+def test_more_cpu_for_a_step_is_drawn_as_less_speed(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from harness.figures import CPU_PER_STEP, Figure, gather
+
+    figures = [
+        Figure("rate", 4, 2, "steps/s"),
+        Figure("cost", 4, 2, CPU_PER_STEP),
+        Figure("size", 4, 2, "MB", at_most=1),
+    ]
+    assert [series.speeds for series in gather(figures)] == [[2], [0.5], []]
