@@ -210,4 +210,6 @@ class _RunningCommand:
             script = f"read -r pid <{self._pid_file}; kill -s STOP $pid; echo $pid; {LIST_PROCESSES} 2>/dev/null || :"
             pid, _, listing = (await self._sandbox.run(script, user=ROOT_USER)).partition(b"\n")
             family = {int(pid), *descendants({int(pid)}, processes_in(listing))}
-            await self._sandbox.run(f"kill -s KILL {' '.join(map(str, family))}", user=ROOT_USER)
+            pids = " ".join(map(str, family))
+            # All are stopped first, or a shell could see its child die, and go on to its next command.
+            await self._sandbox.run(f"kill -s STOP {pids} || :; kill -s KILL {pids}", user=ROOT_USER)
