@@ -33,6 +33,17 @@ def difference_in(failure: Failure) -> str | None:
     return failure.error.removeprefix(f"{Difference.__name__}: ")
 
 
+def note_shared_generators(failure: Failure, live: EpisodeBuffer) -> None:
+    """Add to a difference that it may not be the environment's doing. Call it once `live` has all its flags."""
+    recording = failure.job.recording
+    if recording is None or failure.stage is not Stage.REPLAY:
+        return
+    if Flag.SHARED_RANDOM in recording.flags:
+        failure.error += " (the recorded episode shared the global random generators)"
+    elif Flag.SHARED_RANDOM in live.flags:
+        failure.error += " (the replay shared the global random generators with other episodes)"
+
+
 class NoEnvironment(Environment):
     """Stands in where graders need only the record."""
 

@@ -28,6 +28,7 @@ from rollmill.runtime.grading.answers import graded_answer
 from rollmill.runtime.grading.grader import GradingFailed, NothingToGradeBy, random_seed
 from rollmill.runtime.messages import Failure, Job
 from rollmill.runtime.worker.context import WorkerContext
+from rollmill.runtime.worker.replay import note_shared_generators
 from rollmill.runtime.worker.runner import Attempt
 from rollmill.runtime.worker.shortages import is_blameless, is_shortage, require_room
 
@@ -69,7 +70,8 @@ class Slot:
         """One attempt. Raises only StopRun, and the worker's own cancellation."""
         had_mixed_up = RandomStream.has_mixed_up()
         result = await self._play(job)
-        if isinstance(result, EpisodeBuffer) and not had_mixed_up and RandomStream.has_mixed_up():
+        is_final = isinstance(result, EpisodeBuffer) or result.stage is Stage.REPLAY  # the scheduler retries the rest
+        if is_final and not had_mixed_up and RandomStream.has_mixed_up():
             log.info("episode_played_again", cause="it may have drawn another episode's random numbers")
             result = await self._play(job)
         if isinstance(result, Failure) and result.is_blameless:
@@ -101,7 +103,7 @@ class Slot:
         except StopRun:
             raise
         except BaseException as error:
-            return self._failure(buffer, clock, error)
+            failure = self._failure(buffer, clock, error)
         finally:
             if helper_calls:
                 helper_calls.cancel()
@@ -112,6 +114,8 @@ class Slot:
             self._release_random_streams(buffer)
             self.clock = None
             self.job = None
+        note_shared_generators(failure, buffer)
+        return failure
 
     def _begin(self, job: Job) -> Attempt:
         context = self._context

@@ -1,5 +1,6 @@
 """A run without Ray: the real scheduler and one real worker, on this event loop."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -36,7 +37,18 @@ class LocalRun:
         self.config = load_config({"output": "never-written", **keys})
         self.run_spec = (await prepare(self.config)).run_spec
         jobs = [Job((0, index, 0), json.dumps(task)) for index, task in enumerate(tasks)]
-        backlog = Backlog(iter(jobs), len(jobs), self.config.limits.attempts)
+        return await self.schedule(jobs, slots, self.config.limits.attempts)
+
+    async def replay(self, slots):
+        """A new run, which replays this one's episodes."""
+        replay = LocalRun()
+        replay.config = self.config
+        replay.run_spec = dataclasses.replace(self.run_spec, replays=True)
+        jobs = [Job((0, each.task_index, 0), json.dumps(each.task), recording=each) for each in self.played]
+        return await replay.schedule(jobs, slots, attempts=1)
+
+    async def schedule(self, jobs, slots, attempts):
+        backlog = Backlog(iter(jobs), len(jobs), attempts)
         scheduler = Scheduler(backlog, self, self, [slots], self.config.limits, 60)
         await scheduler.run()
         self.stopped = scheduler.stopped

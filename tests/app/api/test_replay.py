@@ -67,6 +67,16 @@ async def test_an_unchanged_environment_is_reproducible(collect, environment):
     assert comparison.first == []
 
 
+@pytest.mark.parametrize(("recorded", "replayed", "sharer"), [(1, 8, "the replay"), (8, 1, "the recorded episode")])
+async def test_a_difference_says_if_the_global_generators_were_shared(collect, recorded, replayed, sharer):
+    summary, _ = collect(world("OffloadedGlobalDice"), world("say_go"), tasks=8, concurrency=recorded)
+    overrides = ["resources.actors=1", f"resources.concurrency={replayed}"]
+    comparison = await replay(StoredRun(summary.output), None, overrides, ProgressListener())
+    assert comparison.different
+    for _, difference in comparison.first:
+        assert f"({sharer} shared the global random generators" in difference
+
+
 def test_the_first_difference_is_named(collect, tmp_path):
     (tmp_path / "drifting.py").write_text(DRIFTING.format(broken=False))
     tasks = write_tasks(tmp_path, [{"fault": fault} for fault in ("none", "reset", "text", "reward", "end", "raise")])

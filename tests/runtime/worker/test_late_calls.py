@@ -22,6 +22,10 @@ def fresh_process(monkeypatch):
     """In which every function stays quick and no turn runs out, however slow the machine is."""
     monkeypatch.setattr(invoker, "MAX_QUICK_CALL_S", 60)
     monkeypatch.setattr(invoker, "MAX_TURN_S", 60)
+    as_in_a_new_process(monkeypatch)
+
+
+def as_in_a_new_process(monkeypatch):
     monkeypatch.setattr(RandomStream, "_current", None)
     monkeypatch.setattr(RandomStream, "_has_seen_a_draw", False)
     monkeypatch.setattr(RandomStream, "_has_mixed_up", False)
@@ -41,7 +45,7 @@ def alone(seed, rolls):
 
 
 @pytest.mark.parametrize("draws_late", [False, True])
-async def test_late_calls_overlap_and_a_first_draw_among_them_changes_no_row(draws_late):
+async def test_late_calls_overlap_and_a_first_draw_among_them_changes_no_row_or_replay(draws_late, monkeypatch):
     meeting = threading.Barrier(8)
     have_met = threading.Event()
 
@@ -66,6 +70,11 @@ async def test_late_calls_overlap_and_a_first_draw_among_them_changes_no_row(dra
     for episode in run.played:
         expected = alone(episode.env_seed, 2) if draws_late else ["met", "met"]
         assert (episode.observations[2:], episode.flags, episode.attempts) == (expected, [], 1)
+
+    have_met.clear()
+    as_in_a_new_process(monkeypatch)
+    replay = await run.replay(8)
+    assert (len(replay.played), replay.failures) == (8, [])
 
 
 async def test_code_that_draws_takes_turns_and_equals_its_solo_run():
