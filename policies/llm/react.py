@@ -12,7 +12,7 @@ _CODE_FENCE = re.compile(r"(`{3,}+)[\w+#-]*+\r?\n(.*?)\r?\n\1", re.DOTALL)
 
 
 def read_arguments(spec: ActionSpec, written: str) -> dict[str, Any]:
-    """From a JSON object, or else from the bare value of the action's only parameter. Raises InvalidAction."""
+    """From a JSON object, or else from a bare value that can be for only one parameter. Raises InvalidAction."""
     written = _unfenced(written)
     properties = spec.parameters.get("properties")
     required = spec.parameters.get("required", [])
@@ -24,6 +24,8 @@ def read_arguments(spec: ActionSpec, written: str) -> dict[str, Any]:
 
     properties = properties or {}
     candidates = required if len(required) == 1 else list(properties)
+    if len(candidates) > 1 and not required:
+        candidates = [name for name in candidates if _is_a_choice(written, properties[name])]
     if len(candidates) != 1:
         return meant_json_object(written, properties)
     (name,) = candidates
@@ -56,6 +58,10 @@ def _ends_with_arguments(written: str, name: str) -> bool:
     arguments = re.search(rf'(?:\n|[}}:.] )\{{\s*+"{re.escape(name)}"\s*+:', written)
     is_at_end = written.removesuffix("```").rstrip().endswith("}")
     return arguments is not None and is_at_end
+
+
+def _is_a_choice(written: str, schema: dict[str, Any] | bool) -> bool:
+    return isinstance(schema, dict) and "enum" in schema and _bare_value(written, schema) in schema["enum"]
 
 
 def _bare_value(written: str, schema: dict[str, Any]) -> Any:

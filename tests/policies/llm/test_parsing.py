@@ -9,10 +9,11 @@ from gymnasium.utils.env_checker import data_equivalence
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollmill import Action, InvalidAction
+from rollmill import Action, InvalidAction, WebEnvironment
 from rollmill.environments.values import ActionSpec, Description
 from rollmill.policies.llm import space_text
 from rollmill.policies.llm.action_formats import SpaceActions
+from rollmill.policies.llm.react import read_arguments
 from rollmill.policies.llm.reply_formats import reply_format_for
 from rollmill.policies.llm.settings import PlaySettings
 from rollmill.policies.models.errors import RequestError
@@ -82,6 +83,27 @@ def test_react_reads_a_bare_value_for_a_parameter_that_is_required_but_not_descr
     react = reply_format_for(PlaySettings(protocol="react"), Description("test", actions=(search,)))
     (requested,) = react.read(Reply({"role": "assistant", "content": "Action: search\nAction Input: cats"}), 0)
     assert requested.action == Action("search", {"query": "cats"})
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "arguments"),
+    [
+        ("scroll", "down", {"direction": "down"}),
+        ("scroll", '"up"', {"direction": "up"}),
+        ("scroll", '{"selector": "down"}', {"selector": "down"}),
+        ("click", "right", {"selector": "right"}),
+    ],
+)
+def test_react_reads_a_bare_value_for_an_action_with_options(name, written, arguments):
+    (spec,) = [spec for spec in WebEnvironment().describe().actions if spec.name == name]
+    assert read_arguments(spec, written) == arguments
+
+
+@pytest.mark.parametrize("written", ["red", "green"])
+def test_react_refuses_a_bare_value_that_several_parameters_list_or_none(written):
+    properties = {"ink": {"enum": ["red", "blue"]}, "paper": {"enum": ["red", "white"]}, "note": True}
+    with pytest.raises(InvalidAction):
+        read_arguments(ActionSpec("paint", "", {"type": "object", "properties": properties}), written)
 
 
 KEYS = st.sampled_from(["choices", "message", "content", "tool_calls", "function", "usage", "text", "prompt_tokens"])
