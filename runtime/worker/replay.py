@@ -34,7 +34,7 @@ def difference_in(failure: Failure) -> str | None:
 
 
 def note_shared_generators(failure: Failure, live: EpisodeBuffer) -> None:
-    """Add to a difference that it may not be the environment's doing. Call it once `live` has all its flags."""
+    """Say in a difference if shared random generators may have caused it. Call it once `live` has all its flags."""
     recording = failure.job.recording
     if recording is None or failure.stage is not Stage.REPLAY:
         return
